@@ -1,0 +1,70 @@
+"""Each command: calls the library, and words its result for a person."""
+
+from __future__ import annotations
+
+import dataclasses
+import shlex
+import shutil
+import sys
+from argparse import Namespace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import trainer
+from trainer.cli.arguments import SETTING_OF_FLAG
+from trainer.monitor import Monitor, format_duration
+
+if TYPE_CHECKING:
+    from trainer.config import Config
+
+
+@dataclasses.dataclass(frozen=True)
+class Outcome:
+    result: dict[str, Any]
+    """What --json prints."""
+    text: str
+    exit_code: int = 0
+
+
+def _config(arguments: Namespace) -> Config:
+    flags = {key: getattr(arguments, flag, None) for flag, key in SETTING_OF_FLAG.items()}
+    config = trainer.load_config(arguments.gin_file, arguments.gin_param)
+    return config.updated({key: value for key, value in flags.items() if value is not None})
+
+
+def _accuracy(result: dict[str, Any]) -> str:
+    return (
+        f"Top-1 {result['top_1']:.2%}, top-5 {result['top_5']:.2%} "
+        f"on {result['eval_images']:,} validation images"
+    )
+
+
+def train(arguments: Namespace, monitor: Monitor) -> Outcome:
+    config = _config(arguments)
+    from trainer.training import launch
+
+    result = launch.train(config, arguments.dry_run, monitor)
+    if arguments.dry_run:
+        return Outcome(result, "")
+    cost = "" if result["dollars"] is None else f", ${result['dollars']:,.2f}"
+    # In a virtual environment that is not active, the bare name would not be found.
+    beside = Path(sys.executable).with_name("tensorboard")
+    viewer = str(beside) if beside.exists() and not shutil.which("tensorboard") else "tensorboard"
+    logs = config.run.tensorboard_dir or config.run.model_dir or ""
+    lines = [
+        _accuracy(result),
+        f"{result['step']:,} steps at {result['images_per_second'] or 0:,.1f} images/s; "
+        f"{format_duration(result['train_seconds'])} of training, "
+        f"{format_duration(result['billed_seconds'])} in all{cost}",
+        *result["notes"],
+        f"Curves: {shlex.join([viewer, '--logdir', logs])}",
+    ]
+    return Outcome(result, "\n".join(lines))
+
+
+def evaluate(arguments: Namespace, monitor: Monitor) -> Outcome:
+    config = _config(arguments)
+    from trainer.training import launch
+
+    result = launch.evaluate(config, monitor)
+    return Outcome(result, _accuracy(result))

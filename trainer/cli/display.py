@@ -1,0 +1,70 @@
+"""Progress bars on a terminal; plain lines anywhere else. All of it goes to standard error."""
+
+from __future__ import annotations
+
+import logging
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from trainer.errors import TrainerError
+from trainer.monitor import Monitor, Update
+
+
+class Display(Monitor, logging.Handler):
+    def __init__(self, on_abort: Callable[[TrainerError], None]) -> None:
+        logging.Handler.__init__(self)
+        self._on_abort = on_abort
+        self._bars: Any = None
+
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = {logging.WARNING: "Warning: ", logging.ERROR: "Error: "}.get(record.levelno, "")
+        if self._bars:
+            self._bars.console.print(prefix + self.format(record), markup=False, highlight=False)
+        else:
+            print(prefix + self.format(record), file=sys.stderr, flush=True)
+
+    def abort(self, error: TrainerError) -> None:
+        if self._bars:
+            self._bars.stop()
+        self._on_abort(error)
+
+    @contextmanager
+    def task(self, name: str, total: float, done: float = 0) -> Iterator[Update]:
+        if not sys.stderr.isatty():
+            with super().task(name, total, done) as update:
+                yield update
+            return
+        bars, outermost = self._bars or _new_bars(), self._bars is None
+        self._bars = bars
+        bar = bars.add_task(name, total=total, completed=done, note="")
+        try:
+            bars.start()
+            yield lambda now_done, note: bars.update(bar, completed=now_done, note=note)
+        finally:
+            bars.remove_task(bar)
+            if outermost:
+                self._bars = None
+                bars.stop()
+
+
+def _new_bars() -> Any:
+    from rich import progress
+    from rich.console import Console
+
+    return progress.Progress(
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(bar_width=None),
+        progress.TaskProgressColumn(),
+        progress.TextColumn("{task.fields[note]}", markup=False),
+        progress.TimeRemainingColumn(),
+        progress.TextColumn("left"),
+        console=Console(file=sys.stderr, soft_wrap=False),
+        refresh_per_second=2,
+        # Long enough to span an epoch and its evaluation.
+        speed_estimate_period=1800,
+        transient=True,
+        redirect_stdout=False,
+        redirect_stderr=False,
+    )

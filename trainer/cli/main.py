@@ -1,0 +1,93 @@
+"""Runs a command, and turns its end into output and an exit code."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import logging
+import os
+import sys
+from collections.abc import Sequence
+from typing import NoReturn, TextIO
+
+from trainer.cli import arguments, commands
+from trainer.cli.display import Display
+from trainer.errors import Stopped, TrainerError
+from trainer.runtime import process
+from trainer.runtime.signals import watch_signals
+
+log = logging.getLogger("trainer")
+
+
+def run() -> NoReturn:
+    """The program's entry point."""
+    words = sys.argv[1:]
+    if "--verbose" in words:
+        os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "0")
+    elif os.environ.get("TF_CPP_MIN_LOG_LEVEL", "3") == "3":
+        process.filter_native_logs()
+    # Whatever a library prints, even from native code, stays out of the result.
+    results = os.fdopen(os.dup(1), "w", errors="backslashreplace")
+    os.dup2(2, 1)
+    sys.stdout = results
+    with watch_signals():
+        _exit(main(words), results)
+
+
+def main(words: Sequence[str]) -> int:
+    out, as_json = sys.stdout, "--json" in words
+    display = Display(on_abort=lambda error: _exit(_report(error, out, as_json), out))
+    log.addHandler(display)
+    log.setLevel(logging.INFO)
+    log.propagate = False
+    try:
+        parsed = arguments.parse(words)
+        process.prepare_process()
+        with contextlib.redirect_stdout(sys.stderr):
+            outcome = getattr(commands, parsed.command)(parsed, display)
+        if text := json.dumps(outcome.result) if as_json else outcome.text:
+            print(text, file=out)
+        return outcome.exit_code
+    except SystemExit as request:  # --help and --version
+        return int(request.code or 0)
+    except Exception as error:
+        if "--verbose" in words:
+            log.info("", exc_info=True)
+        return _report(_explained(error), out, as_json)
+    finally:
+        log.removeHandler(display)
+        log.propagate = True
+
+
+def _explained(error: Exception) -> TrainerError:
+    if isinstance(error, TrainerError):
+        return error
+    if isinstance(error, OSError) and error.strerror:
+        return TrainerError(
+            f"Cannot use {error.filename or 'a file'}: {error.strerror}. "
+            "Check the path, its permissions and the free space, and run the command again."
+        )
+    detail = str(getattr(error, "message", error)).strip().splitlines()[-12:]
+    return TrainerError(
+        f"Unexpected {type(error).__name__}: " + "\n".join(detail) + "\nAdd --verbose for details."
+    )
+
+
+def _report(error: TrainerError, out: TextIO, as_json: bool) -> int:
+    if isinstance(error, Stopped):
+        log.info("%s", error)
+        result = error.result or {"status": "stopped"}
+    else:
+        log.error("%s", error)
+        result = {"status": "failed", "error": str(error)}
+    if as_json:
+        print(json.dumps(result), file=out)
+    return error.exit_code
+
+
+def _exit(code: int, out: TextIO) -> NoReturn:
+    # Skips TensorFlow's teardown, which takes seconds and can wait for a worker that is gone.
+    for stream in (out, sys.stderr):
+        with contextlib.suppress(OSError):
+            stream.flush()
+    os._exit(code)

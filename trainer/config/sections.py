@@ -1,0 +1,210 @@
+"""Every setting with its type, range and default. The defaults are the `tpu_2018` recipe.
+
+docs/configuration.md describes each one.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import ConfigDict, Field, model_validator
+from pydantic.dataclasses import dataclass
+
+_STRICT = ConfigDict(strict=True, extra="forbid", allow_inf_nan=False)
+
+Count = Annotated[int, Field(ge=1)]
+Positive = Annotated[float, Field(gt=0)]
+NotNegative = Annotated[float, Field(ge=0)]
+BelowOne = Annotated[float, Field(ge=0, lt=1)]
+Share = Annotated[float, Field(gt=0, le=1)]
+Path = Annotated[str, Field(min_length=1)]
+Auto = Literal["auto"]
+
+ModelName = Literal["resnet18", "resnet34", "resnet50", "resnet101", "resnet152"]
+Strategy = Literal["one_device", "mirrored", "multi_worker_mirrored", "central_storage", "tpu"]
+Precision = Literal["float32", "mixed_float16", "mixed_bfloat16"]
+AllReduce = Literal["nccl", "hierarchical_copy", "reduction_to_one_device", "ring"]
+
+
+@dataclass(frozen=True, config=_STRICT)
+class Model:
+    name: ModelName = "resnet50"
+    version: Literal["v1", "v1.5"] = "v1.5"
+    zero_gamma: bool = True
+    batch_norm_momentum: BelowOne = 0.9
+    batch_norm_epsilon: Positive = 1e-5
+    builder: Callable[..., Any] | None = None
+
+
+@dataclass(frozen=True, config=_STRICT)
+class Recipe:
+    epochs: Positive = 90
+    batch_size: Count = 1024
+    learning_rate: NotNegative = 0.1
+    warmup_epochs: NotNegative = 5
+    schedule: Literal["step", "cosine", "linear", "polynomial", "constant"] = "step"
+    decay_epochs: tuple[Positive, ...] = (30, 60, 80)
+    decay_factor: Share = 0.1
+    reference_epochs: Positive = 90
+    polynomial_power: Positive = 2
+    final_learning_rate: NotNegative = 0
+    optimizer: Literal["sgd"] = "sgd"
+    momentum: BelowOne = 0.9
+    nesterov: bool = True
+    weight_decay: NotNegative = 1e-4
+    weight_decay_on: Literal["kernels", "all_but_batch_norm", "all"] = "all_but_batch_norm"
+    label_smoothing: BelowOne = 0
+    seed: Annotated[int, Field(ge=0, lt=2**31)] = 0
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if list(self.decay_epochs) != sorted(self.decay_epochs):
+            raise ValueError(f"Recipe.decay_epochs = {self.decay_epochs} must be in rising order.")
+        return self
+
+
+@dataclass(frozen=True, config=_STRICT)
+class Input:
+    data_dir: Path | None = None
+    image_size: Annotated[int, Field(ge=8, le=4096)] = 224
+    resize_method: Literal["bilinear", "bicubic"] = "bicubic"
+    crop_area: tuple[Share, Share] = (0.08, 1.0)
+    crop_aspect_ratio: tuple[Positive, Positive] = (3 / 4, 4 / 3)
+    crop_min_cover: Annotated[float, Field(ge=0, le=1)] = 0.1
+    crop_attempts: Count = 10
+    crop_fallback: Literal["centre", "whole"] = "centre"
+    flip: bool = True
+    eval_crop_fraction: Share = 0.875
+    mean: tuple[float, float, float] = (0.485, 0.456, 0.406)
+    std: tuple[Positive, Positive, Positive] = (0.229, 0.224, 0.225)
+    shuffle_buffer: Annotated[int, Field(ge=16)] = 8192
+    train_images: Count | None = None
+    validation_images: Count | None = None
+    num_classes: Count | None = None
+    label_base: Literal[0, 1] | None = None
+    scan: bool = False
+    threads: Count | Auto = "auto"
+    read_parallelism: Count | Auto = "auto"
+    prefetch: Count | Auto = "auto"
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        for name in ("crop_area", "crop_aspect_ratio"):
+            low, high = getattr(self, name)
+            if low > high:
+                raise ValueError(f"Input.{name} is (lowest, highest): write ({high}, {low}).")
+        return self
+
+
+@dataclass(frozen=True, config=_STRICT)
+class Runtime:
+    strategy: Strategy | Auto = "auto"
+    precision: Precision | Auto = "auto"
+    device: Literal["cpu", "gpu"] | Auto = "auto"
+    num_devices: Count | Auto = "auto"
+    xla: bool | Auto = "auto"
+    all_reduce: AllReduce | Auto = "auto"
+    parameter_device: Literal["cpu", "gpu"] = "cpu"
+    steps_per_loop: Count | Auto = "auto"
+    accumulation_steps: Count | Auto = "auto"
+    device_memory_gib: Positive | Auto = "auto"
+    max_skipped_steps: Count = 30
+    worker_timeout_seconds: Positive = 300
+    tpu: Path | None = None
+    tpu_zone: Path | None = None
+    tpu_project: Path | None = None
+    price_per_hour: NotNegative | None = None
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if problem := unsupported(self.strategy, self.precision, self.xla, self.all_reduce):
+            raise ValueError(problem)
+        return self
+
+
+@dataclass(frozen=True, config=_STRICT)
+class Run:
+    model_dir: Path | None = None
+    checkpoint_every_steps: Count | None = None
+    checkpoint_every_minutes: Positive | None = 10
+    keep_checkpoints: Annotated[int, Field(ge=2)] = 3
+    eval_every_epochs: Count = 1
+    checkpoint: Literal["latest", "best"] = "latest"
+    allow_changes: bool = False
+    tensorboard_dir: Path | None = None
+    profile_steps: tuple[Annotated[int, Field(ge=0)], Count] | None = None
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.profile_steps and self.profile_steps[0] >= self.profile_steps[1]:
+            raise ValueError("Run.profile_steps is (first step, last step), such as (100, 110).")
+        return self
+
+
+def unsupported(strategy: str, precision: str, xla: bool | str, all_reduce: str) -> str | None:
+    """Why TensorFlow cannot run this pairing, and what to use instead."""
+    if precision == "mixed_float16" and strategy in ("central_storage", "tpu"):
+        remedy = (
+            "Runtime.precision = 'mixed_bfloat16'"
+            if strategy == "tpu"
+            else "Runtime.strategy = 'mirrored' with Runtime.all_reduce = 'reduction_to_one_device'"
+        )
+        return f"TensorFlow cannot run mixed_float16 under the {strategy} strategy. Use {remedy}."
+    if xla is True and strategy == "central_storage":
+        return (
+            "TensorFlow cannot run XLA under the central_storage strategy. "
+            "Set Runtime.xla = False, or use Runtime.strategy = 'mirrored'."
+        )
+    if xla is False and strategy == "tpu":
+        return "A TPU runs only through XLA. Remove Runtime.xla = False."
+    choices = {
+        "mirrored": ("nccl", "hierarchical_copy", "reduction_to_one_device"),
+        "multi_worker_mirrored": ("nccl", "ring"),
+    }.get(strategy)
+    if choices and all_reduce not in ("auto", *choices):
+        return (
+            f"The {strategy} strategy has no all-reduce {all_reduce!r}. "
+            f"Set Runtime.all_reduce to one of {', '.join(map(repr, choices))}."
+        )
+    return None
+
+
+SECTIONS: dict[str, type] = {
+    section.__name__: section for section in (Model, Recipe, Input, Runtime, Run)
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    model: Model = dataclasses.field(default_factory=Model)
+    recipe: Recipe = dataclasses.field(default_factory=Recipe)
+    input: Input = dataclasses.field(default_factory=Input)
+    runtime: Runtime = dataclasses.field(default_factory=Runtime)
+    run: Run = dataclasses.field(default_factory=Run)
+    bound: frozenset[str] = dataclasses.field(default=frozenset(), compare=False, repr=False)
+    """The settings that the user named, even if only to give the default."""
+
+    def settings(self) -> dict[str, Any]:
+        """Every value by its gin name."""
+        return {
+            f"{name}.{field.name}": getattr(getattr(self, name.lower()), field.name)
+            for name, section in SECTIONS.items()
+            for field in dataclasses.fields(section)
+        }
+
+    def chosen(self) -> dict[str, Any]:
+        """The settings that the user named or changed."""
+        defaults = Config().settings()
+        return {
+            key: value
+            for key, value in self.settings().items()
+            if key in self.bound or value != defaults[key]
+        }
+
+    def updated(self, settings: Mapping[str, Any]) -> Config:
+        """A validated copy with these settings, given by their gin names."""
+        from trainer.config.validation import build
+
+        return build({**self.chosen(), **settings})

@@ -1,0 +1,78 @@
+"""Finds the image files in a folder."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+
+from trainer import storage
+from trainer.datasets.source import Request
+from trainer.storage import Entry
+
+DECODABLE = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".webp")
+"""What TensorFlow can read in place."""
+IMAGE_SUFFIXES = (*DECODABLE, ".tif", ".tiff", ".ppm", ".pgm", ".avif", ".heic")
+_CLUTTER = {"__macosx", "thumbs.db", "@eadir", "lost+found", "__pycache__", "$recycle.bin"}
+
+
+def is_clutter(name: str) -> bool:
+    return name.startswith(".") or name.lower() in _CLUTTER
+
+
+def is_image(name: str) -> bool:
+    return name.lower().endswith(IMAGE_SUFFIXES)
+
+
+def visible(folder: str) -> list[Entry]:
+    return [e for e in storage.store_for(folder).entries(folder) if not is_clutter(e.name)]
+
+
+def child(entries: Iterable[Entry], *names: str) -> str | None:
+    """The entry with one of these lower-case names, whatever its own letter case."""
+    present = {entry.name.lower(): entry.name for entry in entries}
+    return next((present[name] for name in names if name in present), None)
+
+
+def images_under(folder: str, request: Request) -> tuple[list[str], list[str]]:
+    """The folder's subfolders, and the relative paths of all images below it, in name order."""
+    key = ["files", folder]
+    # An object store has no folder times to tell that a listing is stale.
+    cacheable = not storage.is_remote(folder)
+    cached = request.cache.get(key) if cacheable else None
+    if cached and all(_changed_at(folder, sub) == at for sub, at in cached["folders"].items()):
+        return cached["subfolders"], cached["images"]
+
+    folders = {"": _changed_at(folder, "")}
+    entries = visible(folder)
+    subfolders = [entry.name for entry in entries if entry.is_dir]
+    images = [entry.name for entry in entries if not entry.is_dir and is_image(entry.name)]
+    for found, times in request.each("Listing", lambda sub: _walk(folder, sub), subfolders):
+        images += found
+        folders |= times
+    if cacheable:
+        request.cache.put(key, {"folders": folders, "subfolders": subfolders, "images": images})
+    return subfolders, images
+
+
+def _walk(root: str, sub: str, above: tuple[str, ...] = ()) -> tuple[list[str], dict[str, int]]:
+    folder = storage.join(root, sub)
+    real = folder if storage.is_remote(folder) else os.path.realpath(folder)
+    if real in (*above, os.path.realpath(root)):  # A link back to a parent.
+        return [], {}
+    images, times = [], {sub: _changed_at(root, sub)}
+    for entry in visible(folder):
+        if entry.is_dir:
+            deeper, deeper_times = _walk(root, f"{sub}/{entry.name}", (*above, real))
+            images += deeper
+            times |= deeper_times
+        elif is_image(entry.name):
+            images.append(f"{sub}/{entry.name}")
+    return images, times
+
+
+def _changed_at(root: str, sub: str) -> int:
+    try:
+        # Unlike the modification time, tar and rsync cannot set this one back.
+        return os.stat(os.path.join(root, sub)).st_ctime_ns
+    except OSError:
+        return 0

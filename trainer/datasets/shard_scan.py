@@ -1,0 +1,130 @@
+"""Learns what TFRecord shards hold, reading as few of them as it can."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+from collections.abc import Callable
+
+import numpy as np
+
+from trainer import storage
+from trainer.datasets.image_set import BOX_KEYS, SYNSET_KEY, RecordKeys
+from trainer.datasets.tfrecord import BadRecord, parse_example, read_records
+
+
+@dataclasses.dataclass
+class Scan:
+    """What one or more shards hold. Labels are as stored, written as text to suit JSON."""
+
+    counts: list[int] = dataclasses.field(default_factory=list)
+    per_label: dict[str, int] = dataclasses.field(default_factory=dict)
+    synsets: dict[str, list[str]] = dataclasses.field(default_factory=dict)
+    repeats: int = 0
+    """Records that have the label of the record before."""
+    with_boxes: int = 0
+    damage: list[str] = dataclasses.field(default_factory=list)
+
+    @property
+    def labels(self) -> list[int]:
+        return sorted(map(int, self.per_label))
+
+    @property
+    def in_class_order(self) -> bool:
+        """Whether neighbours share a label far more often than they would by chance."""
+        pairs = sum(max(count - 1, 0) for count in self.counts)
+        shares = np.array(list(self.per_label.values())) / max(sum(self.per_label.values()), 1)
+        chance = float(np.sum(shares**2))
+        return pairs >= 8 and chance < 1 and self.repeats / pairs > chance + (1 - chance) * 0.6
+
+
+def combine(scans: list[Scan]) -> Scan:
+    per_label: collections.Counter[str] = collections.Counter()
+    synsets: dict[str, set[str]] = collections.defaultdict(set)
+    for scan in scans:
+        per_label.update(scan.per_label)
+        for label, names in scan.synsets.items():
+            synsets[label].update(names)
+    return Scan(
+        counts=[count for scan in scans for count in scan.counts],
+        per_label=dict(per_label),
+        synsets={label: sorted(names) for label, names in synsets.items()},
+        repeats=sum(scan.repeats for scan in scans),
+        with_boxes=sum(scan.with_boxes for scan in scans),
+        damage=[message for scan in scans for message in scan.damage],
+    )
+
+
+def scan_shard(path: str, keys: RecordKeys) -> Scan:
+    scan, count, previous = Scan(), 0, None
+    with storage.store_for(path).open(path) as file:
+        try:
+            for count, record in enumerate(read_records(file), start=1):
+                try:
+                    features = parse_example(record)
+                    label = str(stored_label(features, keys))
+                except BadRecord as error:
+                    scan.damage.append(damaged_record(path, count, error))
+                    continue
+                scan.per_label[label] = scan.per_label.get(label, 0) + 1
+                for synset in features.get(SYNSET_KEY, ()):
+                    name = synset.decode(errors="replace")
+                    if name and name not in scan.synsets.setdefault(label, []):
+                        scan.synsets[label].append(name)
+                scan.repeats += label == previous
+                scan.with_boxes += bool(features.get(BOX_KEYS[0]))
+                previous = label
+        except BadRecord as error:
+            scan.damage.append(damaged_record(path, count + 1, error))
+    scan.counts = [count]
+    return scan
+
+
+def stored_label(features: dict, keys: RecordKeys) -> int:
+    for key, kind in ((keys.image, bytes), (keys.label, int)):
+        if len(features.get(key, ())) != 1 or not isinstance(features[key][0], kind):
+            raise BadRecord(f"it has no {key}")
+    return features[keys.label][0]
+
+
+def damaged_record(path: str, number: int, reason: object) -> str:
+    return f"Record {number:,} of {path} cannot be read: {reason}. Replace this shard."
+
+
+def even_layouts(images: int, shards: int) -> list[tuple[int, ...]]:
+    """The ways in which the common conversion scripts spread images over shards."""
+    rounded_up = -(-images // shards)
+    edges = [
+        np.minimum(np.arange(shards + 1) * rounded_up, images),  # Full shards, then the rest.
+        np.arange(shards + 1) * (images // shards)  # Dealt in turn.
+        + np.minimum(np.arange(shards + 1), images % shards),
+    ]
+    for threads in (count for count in range(1, min(shards, 128) + 1) if shards % count == 0):
+        # Split evenly among threads, and evenly again within each.
+        cuts = np.linspace(0, images, threads + 1).astype(int)
+        starts = np.linspace(cuts[:-1], cuts[1:], shards // threads + 1, axis=1)[:, :-1]
+        edges.append(np.append(starts.astype(int).ravel(), images))
+    return list(dict.fromkeys(tuple(np.diff(edge).tolist()) for edge in edges))
+
+
+def probe(images: int, shards: int, scan: Callable[[int], Scan]) -> Scan | None:
+    """Works out every shard's count from a known total and a few shards; None if they disagree.
+
+    The pipeline checks the other shards' counts as it reads them.
+    """
+    layouts = even_layouts(images, shards)
+    scans: dict[int, Scan] = {}
+    wanted = sorted({0, shards // 2, shards - 1})
+    while wanted and layouts:
+        shard = wanted.pop()
+        scans[shard] = scan(shard)
+        layouts = [layout for layout in layouts if layout[shard] == scans[shard].counts[0]]
+        if not wanted and len(layouts) > 1:
+            differs = np.array(layouts) != layouts[0]
+            wanted = [int(np.argmax(np.minimum(differs.sum(0), (~differs).sum(0))))]
+    if not layouts:
+        return None
+    seen = combine(list(scans.values()))
+    # Scaled up, so that `in_class_order` judges the sample as if it were the whole.
+    repeats = round(seen.repeats * images / max(sum(seen.counts), 1))
+    return dataclasses.replace(seen, counts=list(layouts[0]), repeats=repeats)

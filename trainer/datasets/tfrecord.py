@@ -1,0 +1,97 @@
+"""TFRecord files and tf.train.Example messages, without TensorFlow's seconds of start-up."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, BinaryIO
+
+import google_crc32c
+from google.protobuf import descriptor_pb2, descriptor_pool, message, message_factory
+
+Values = Sequence[bytes] | Sequence[int] | Sequence[float]
+
+HEADER_BYTES = 12
+FOOTER_BYTES = 4
+
+
+class BadRecord(ValueError):
+    pass
+
+
+def _checksum(content: bytes) -> bytes:
+    crc = google_crc32c.value(content)
+    return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
+
+
+def frame(record: bytes) -> bytes:
+    length = struct.pack("<Q", len(record))
+    return b"".join([length, _checksum(length), record, _checksum(record)])
+
+
+def read_records(file: BinaryIO) -> Iterator[bytes | None]:
+    """Gives None for a record with a wrong checksum; raises where it cannot find the next."""
+    while header := file.read(HEADER_BYTES):
+        if len(header) < HEADER_BYTES:
+            raise BadRecord("the file is cut short")
+        if header[8:] != _checksum(header[:8]):
+            compressed = header.startswith((b"\x1f\x8b", b"\x78\x9c"))
+            raise BadRecord("the file is compressed" if compressed else "its header is damaged")
+        record = file.read(struct.unpack("<Q", header[:8])[0])
+        footer = file.read(FOOTER_BYTES)
+        if len(footer) < FOOTER_BYTES:
+            raise BadRecord("the file is cut short")
+        yield record if footer == _checksum(record) else None
+
+
+def _example_class() -> Any:
+    """Declares tf.train.Example's wire format. Its map becomes a list, which keeps its order."""
+    field = descriptor_pb2.FieldDescriptorProto
+    schema = descriptor_pb2.FileDescriptorProto(name="example", syntax="proto3")
+    messages: dict[str, list[tuple[str, Any, bool]]] = {
+        "Bytes": [("value", field.TYPE_BYTES, True)],
+        "Floats": [("value", field.TYPE_FLOAT, True)],
+        "Integers": [("value", field.TYPE_INT64, True)],
+        "Feature": [(kind.lower(), kind, False) for kind in ("Bytes", "Floats", "Integers")],
+        "Entry": [("key", field.TYPE_STRING, False), ("value", "Feature", False)],
+        "Features": [("feature", "Entry", True)],
+        "Example": [("features", "Features", False)],
+    }
+    for name, members in messages.items():
+        declared = schema.message_type.add(name=name)
+        for number, (member, kind, repeated) in enumerate(members, start=1):
+            added = declared.field.add(name=member, number=number)
+            added.label = field.LABEL_REPEATED if repeated else field.LABEL_OPTIONAL
+            if isinstance(kind, str):
+                added.type, added.type_name = field.TYPE_MESSAGE, f".{kind}"
+            else:
+                added.type = kind
+    pool = descriptor_pool.DescriptorPool()
+    pool.Add(schema)
+    return message_factory.GetMessageClass(pool.FindMessageTypeByName("Example"))
+
+
+_Example = _example_class()
+
+
+def parse_example(record: bytes | None) -> dict[str, Any]:
+    if record is None:
+        raise BadRecord("its checksum is wrong")
+    try:
+        entries = _Example.FromString(record).features.feature
+    except message.DecodeError:
+        raise BadRecord("it is not a tf.train.Example") from None
+    return {
+        entry.key: entry.value.bytes.value or entry.value.integers.value or entry.value.floats.value
+        for entry in entries
+    }
+
+
+def serialise_example(features: Mapping[str, Values]) -> bytes:
+    example = _Example()
+    for key, values in features.items():
+        if values:
+            feature = example.features.feature.add(key=key).value
+            kind = {bytes: "bytes", int: "integers", float: "floats"}[type(values[0])]
+            getattr(feature, kind).value.extend(values)
+    return example.SerializeToString()

@@ -1,0 +1,75 @@
+"""Builds the network that the configuration names, ours or the user's."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+import tf_keras as keras
+
+from trainer.config import Config
+from trainer.errors import TrainerError, UsageError
+from trainer.models.resnet import resnet
+
+
+def build_model(config: Config, num_classes: int, precision: str = "float32") -> keras.Model:
+    """A network from normalised images to logits, whose first weights depend on the seed alone."""
+    # Keras numbers unnamed layers as it goes, and checkpoints find variables by name.
+    keras.backend.reset_uids()
+    keras.utils.set_random_seed(config.recipe.seed)
+    earlier = keras.mixed_precision.global_policy()
+    keras.mixed_precision.set_global_policy(precision)
+    try:
+        if config.model.builder:
+            return _users_model(config.model.builder, num_classes, config.input.image_size)
+        return resnet(config.model, num_classes)
+    finally:
+        keras.mixed_precision.set_global_policy(earlier)
+
+
+def _users_model(builder: Callable[..., Any], num_classes: int, image_size: int) -> keras.Model:
+    wanted = inspect.signature(builder).parameters
+    offered = {"num_classes": num_classes} | (
+        {"image_size": image_size} if "image_size" in wanted else {}
+    )
+    try:
+        model = builder(**offered)
+        if not isinstance(model, keras.Model):
+            raise UsageError(
+                f"Model.builder returned a {type(model).__module__}.{type(model).__name__}. It "
+                "must return a tf_keras.Model: `import tf_keras`, since Keras 3 cannot be used."
+            )
+        logits = model(keras.Input((image_size, image_size, 3)), training=False)
+    except TrainerError:
+        raise
+    except Exception as error:
+        raise UsageError(
+            f"Model.builder failed ({type(error).__name__}: {error}). It is called with "
+            f"num_classes={num_classes}, and its model with {image_size} × {image_size} × 3 images."
+        ) from None
+    shape = getattr(logits, "shape", None)
+    if shape is None or shape[1:] != tf.TensorShape([num_classes]):
+        raise UsageError(
+            f"The model of Model.builder gives outputs of shape {shape}, and the data has "
+            f"{num_classes} classes. End it with Dense(num_classes)."
+        )
+    last = model.layers[-1] if model.layers else None
+    activation = getattr(last, "activation", None)
+    if isinstance(last, keras.layers.Softmax) or activation is keras.activations.softmax:
+        raise UsageError("The model of Model.builder must give logits. Remove its softmax.")
+    return model
+
+
+def batch_norm_layers(model: keras.Model) -> list[Any]:
+    return [m for m in model._flatten_layers() if isinstance(m, keras.layers.BatchNormalization)]
+
+
+def named_variables(model: keras.Model) -> dict[str, Any]:
+    """The model's variables under names that are unique, and the same under every strategy."""
+    named: dict[str, Any] = {}
+    for variable in model.variables:
+        name = variable.name.removesuffix(":0")
+        named[f"{name}.{len(named)}" if name in named else name] = variable
+    return named

@@ -1,0 +1,52 @@
+"""How long work reports its progress. The command swaps in a progress bar on a terminal."""
+
+from __future__ import annotations
+
+import logging
+import os
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+from trainer.errors import TrainerError
+
+log = logging.getLogger(__name__)
+
+Update = Callable[[float, str], None]
+"""Takes the amount done so far and a short note."""
+
+_SECONDS_BETWEEN_LINES = 15
+
+
+def format_duration(seconds: float) -> str:
+    minutes, second = divmod(round(seconds), 60)
+    return f"{minutes // 60}:{minutes % 60:02}:{second:02}"
+
+
+class Monitor:
+    """Reports through `logging`, in plain lines."""
+
+    def facts(self, title: str, rows: Sequence[tuple[str, str]]) -> None:
+        width = max(len(name) for name, _ in rows)
+        log.info("\n".join([title, *(f"  {name:<{width}}  {text}" for name, text in rows)]))
+
+    def abort(self, error: TrainerError) -> None:
+        """Ends the process from any thread, when the main one is stuck for good."""
+        log.error("%s", error)
+        os._exit(error.exit_code)
+
+    @contextmanager
+    def task(self, name: str, total: float, done: float = 0) -> Iterator[Update]:
+        started = last_line = time.monotonic()
+
+        def update(now_done: float, note: str) -> None:
+            nonlocal last_line
+            now = time.monotonic()
+            if now - last_line < _SECONDS_BETWEEN_LINES or now_done <= done:
+                return
+            last_line = now
+            left = format_duration((now - started) * (total - now_done) / (now_done - done))
+            parts = [f"{name} {now_done / total:.0%}", note, f"{left} left"]
+            log.info(" | ".join(filter(None, parts)))
+
+        yield update

@@ -1,0 +1,146 @@
+"""Which image comes when: a pure function of the seed and the step.
+
+Row `r` of step `s` is the same image on any number of devices or workers, and a worker reads
+only what its own rows need.
+
+Files are permuted anew each epoch. Shards can only be read in sequence, so each epoch lays them
+end to end in a seeded order and cuts that line into *lanes*. A lane fills a fixed run of rows in
+every batch, and is shuffled within *windows* of bounded size. To resume is to reopen one window
+in each lane.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+from collections.abc import Iterator
+
+import numpy as np
+import tensorflow as tf
+
+from trainer.datasets.image_set import FileSplit, RecordSplit
+from trainer.pipeline.reading import ShardLine
+
+_MAX_LANES = 16
+
+
+class Draw(enum.IntEnum):
+    """Each use of chance has a stream of its own."""
+
+    FILES = 0
+    SHARDS = 1
+    ROTATION = 2
+    WINDOW = 3
+    CROP = 4
+    FLIP = 5
+
+
+def seed_for(seed: int, draw: Draw, counter: tf.Tensor | int) -> tf.Tensor:
+    return tf.stack([tf.constant(seed * 64 + draw, tf.int64), tf.cast(counter, tf.int64)])
+
+
+def _permutation(size: tf.Tensor | int, seed: tf.Tensor) -> tf.Tensor:
+    return tf.random.experimental.stateless_shuffle(tf.range(size, dtype=tf.int64), seed)
+
+
+@dataclasses.dataclass(frozen=True)
+class Stream:
+    """One worker's part of the training stream, from some step on."""
+
+    seed: int
+    batch_size: int
+    rows: range
+    first_step: int
+    shuffle_buffer: int
+
+
+def file_order(split: FileSplit, stream: Stream) -> tf.data.Dataset:
+    """Indices into the split, without end."""
+    steps = split.images // stream.batch_size
+    first_epoch, done = divmod(stream.first_step, steps)
+
+    def epoch_order(epoch: tf.Tensor) -> tf.Tensor:
+        order = _permutation(split.images, seed_for(stream.seed, Draw.FILES, epoch))
+        batches = tf.reshape(order[: steps * stream.batch_size], [steps, stream.batch_size])
+        start = tf.where(epoch == first_epoch, done, 0)
+        return tf.reshape(batches[start:, stream.rows.start : stream.rows.stop], [-1])
+
+    return tf.data.Dataset.counter(first_epoch).map(epoch_order).unbatch()
+
+
+def record_order(split: RecordSplit, stream: Stream) -> tf.data.Dataset:
+    """Serialised records, without end."""
+    lanes = list(lanes_of(split, stream))
+    if len(lanes) == 1:
+        return lanes[0].records()
+    turns = np.repeat(np.arange(len(lanes)), [len(lane.wanted) for lane in lanes])
+    return tf.data.Dataset.choose_from_datasets(
+        [lane.records() for lane in lanes], tf.data.Dataset.from_tensor_slices(turns).repeat()
+    )
+
+
+def lanes_of(split: RecordSplit, stream: Stream) -> Iterator[Lane]:
+    """The lanes that feed this worker's rows."""
+    # A lane starts in the middle of a shard, so with more lanes than shards most reading is waste.
+    count = min(_MAX_LANES, len(split.counts), stream.batch_size)
+    if split.images <= stream.shuffle_buffer:
+        count = 1
+    line = ShardLine(split)
+    for index in range(count):
+        rows = range(index * stream.batch_size // count, (index + 1) * stream.batch_size // count)
+        wanted = range(max(rows.start, stream.rows.start), min(rows.stop, stream.rows.stop))
+        if wanted:
+            yield Lane(line, stream, rows, wanted, window=stream.shuffle_buffer // count)
+
+
+@dataclasses.dataclass(frozen=True)
+class Lane:
+    line: ShardLine
+    stream: Stream
+    rows: range
+    wanted: range
+    """Those of its rows that belong to this worker."""
+    window: int
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return self.line.split.images // self.stream.batch_size
+
+    def pieces(self, epoch: tf.Tensor | int, start: tf.Tensor | int) -> tuple[tf.Tensor, ...]:
+        """The parts of shards that hold this lane's records of an epoch, from `start` on."""
+        split, seed = self.line.split, self.stream.seed
+        order = _permutation(len(split.counts), seed_for(seed, Draw.SHARDS, epoch))
+        # Starting anywhere on the line varies the windows, and the few images left over.
+        rotation = tf.random.stateless_uniform(
+            [], seed_for(seed, Draw.ROTATION, epoch), 0, split.images, tf.int64
+        )
+        return self.line.pieces(
+            tf.concat([order, order], 0),
+            rotation + self.rows.start * self.steps_per_epoch + start,
+            rotation + self.rows.stop * self.steps_per_epoch,
+        )
+
+    def records(self) -> tf.data.Dataset:
+        first_epoch, steps_done = divmod(self.stream.first_step, self.steps_per_epoch)
+        width = len(self.rows)
+
+        def epoch_windows(epoch: tf.Tensor) -> tf.data.Dataset:
+            done = tf.cast(epoch == first_epoch, tf.int64) * (steps_done * width)
+            first_window = done // self.window
+
+            def shuffle(number: tf.Tensor, records: tf.Tensor) -> tf.Tensor:
+                size = tf.size(records, tf.int64)
+                place = number * self.window + tf.range(size)
+                # Unique to the epoch, the lane and the window.
+                counter = epoch * self.line.split.images + self.rows.start * self.steps_per_epoch
+                seed = seed_for(self.stream.seed, Draw.WINDOW, counter + number)
+                row = self.rows.start + place % width
+                keep = (place >= done) & (row >= self.wanted.start) & (row < self.wanted.stop)
+                return tf.gather(records, tf.boolean_mask(_permutation(size, seed), keep))
+
+            records = self.line.read(self.pieces(epoch, first_window * self.window))
+            return records.batch(self.window).enumerate(first_window).map(shuffle)
+
+        windows = tf.data.Dataset.counter(first_epoch).flat_map(epoch_windows)
+        # Each lane reads its next window in a thread of its own.
+        return windows.prefetch(1).unbatch()

@@ -1,0 +1,96 @@
+"""From a place in a split to an image's bytes and label."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+
+import tensorflow as tf
+
+from trainer import storage
+from trainer.datasets.image_set import FileSplit, RecordSplit, Split
+
+Sample = dict[str, tf.Tensor]
+"""`encoded` and `label`."""
+
+_READ_BUFFER_BYTES = 4 << 20
+
+
+class ShardLine:
+    """Shards laid end to end, of which any stretch can be read."""
+
+    def __init__(self, split: RecordSplit) -> None:
+        self.split = split
+        paths = [os.fsencode(storage.join(split.folder, name)) for name in split.names]
+        self._paths = tf.constant(paths)
+        self._counts = tf.constant(split.counts, tf.int64)
+
+    def pieces(
+        self, order: tf.Tensor, start: tf.Tensor | int, stop: tf.Tensor | int
+    ) -> tuple[tf.Tensor, ...]:
+        """The shard, first record and end record of each piece of the stretch."""
+        counts = tf.gather(self._counts, order)
+        offsets = tf.cumsum(counts, exclusive=True)
+        first = tf.maximum(start - offsets, 0)
+        end = tf.minimum(stop - offsets, counts)
+        return tuple(tf.boolean_mask(column, first < end) for column in (order, first, end))
+
+    def read(self, pieces: tuple[tf.Tensor, ...], parallel: int = 1) -> tf.data.Dataset:
+        """With `parallel` above 1, the pieces take turns."""
+
+        def read_piece(shard: tf.Tensor, first: tf.Tensor, end: tf.Tensor) -> tf.data.Dataset:
+            path = tf.gather(self._paths, shard)
+            records = tf.data.TFRecordDataset(path, buffer_size=_READ_BUFFER_BYTES).skip(first)
+            # Reading to the real end catches a shard that is longer than it should be.
+            to_end = end == tf.gather(self._counts, shard)
+            records = records.take(tf.where(to_end, tf.constant(-1, tf.int64), end - first))
+            return records.apply(tf.data.experimental.assert_cardinality(end - first))
+
+        pieces_in_order = tf.data.Dataset.from_tensor_slices(pieces)
+        if parallel == 1:
+            return pieces_in_order.flat_map(read_piece)
+        return pieces_in_order.interleave(read_piece, parallel, num_parallel_calls=parallel)
+
+
+def in_order(split: Split, start: int, stop: int, parallel: int = 1) -> tf.data.Dataset:
+    """The items for `loader` that cover a stretch of the split once."""
+    if isinstance(split, FileSplit):
+        return tf.data.Dataset.range(start, stop)
+    line = ShardLine(split)
+    return line.read(
+        line.pieces(tf.range(len(split.counts), dtype=tf.int64), start, stop), parallel
+    )
+
+
+def loader(split: Split) -> Callable[[tf.Tensor], Sample]:
+    """Turns a file's index, or a serialised record, into a sample."""
+    return _file_loader(split) if isinstance(split, FileSplit) else _record_loader(split)
+
+
+def _file_loader(split: FileSplit) -> Callable[[tf.Tensor], Sample]:
+    with tf.device("CPU:0"):
+        names = tf.constant([os.fsencode(name) for name in split.names], tf.string)
+        labels = tf.constant(split.labels, tf.int32)
+    prefix = os.fsencode(storage.join(split.folder, ""))
+
+    def load(index: tf.Tensor) -> Sample:
+        encoded = tf.io.read_file(tf.strings.join([prefix, tf.gather(names, index)]))
+        return {"encoded": encoded, "label": tf.gather(labels, index)}
+
+    return load
+
+
+def _record_loader(split: RecordSplit) -> Callable[[tf.Tensor], Sample]:
+    features = {
+        split.keys.image: tf.io.FixedLenFeature([], tf.string),
+        split.keys.label: tf.io.FixedLenFeature([], tf.int64),
+    }
+    # On the CPU a lookup out of range is an error, so the second one refuses the map's -1.
+    every_class = range(max(split.label_map) + 1)
+
+    def load(record: tf.Tensor) -> Sample:
+        parsed = tf.io.parse_example(record, features)
+        label = tf.gather(split.label_map, parsed[split.keys.label])
+        return {"encoded": parsed[split.keys.image], "label": tf.gather(list(every_class), label)}
+
+    return load

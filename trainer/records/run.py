@@ -1,0 +1,152 @@
+"""The files of a run folder. docs/run-folder.md describes the format."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any, Literal
+
+from trainer import storage
+from trainer.records.document import Document, Record
+
+
+class DataDescription(Record):
+    form: str
+    classes: list[str]
+    train_images: int
+    validation_images: int
+    fingerprint: str
+
+
+class Launch(Record):
+    """One start of the program on the run."""
+
+    started_at: str
+    step: int
+    plan: dict[str, Any]
+    hardware: dict[str, Any]
+    versions: dict[str, str]
+
+
+class RunDescription(Document):
+    settings: dict[str, Any]
+    data: DataDescription
+    launches: list[Launch] = []
+
+
+class Scores(Record):
+    loss: float | None
+    top_1: float
+    top_5: float
+    images: int
+
+
+class Clock(Record):
+    """Totals over all launches, up to the last checkpoint."""
+
+    train_seconds: float = 0
+    """Inside training steps: no start-up, compiling, evaluation or saving."""
+    billed_seconds: float = 0
+    """From each launch on, whatever the time went to."""
+    input_wait_seconds: float = 0
+    train_images: int = 0
+    dollars: float | None = None
+    train_dollars: float | None = None
+
+
+class Epoch(Clock):
+    epoch: float
+    step: int
+    learning_rate: float
+    skipped_steps: int
+    train: Scores | None
+    validation: Scores | None
+
+
+class History(Document):
+    epochs: list[Epoch] = []
+
+
+class Progress(Record):
+    """All that a run needs to continue, apart from its tensors."""
+
+    step: int = 0
+    origin: int = 0
+    """The step at which epoch 0 began; not 0 only after a change of the steps in an epoch."""
+    steps_per_epoch: int
+    clock: Clock = Clock()
+    epoch_sums: list[float] = [0, 0, 0, 0]
+    """Loss, top-1 hits, top-5 hits and images of the epoch so far."""
+    history: list[Epoch] = []
+
+    @property
+    def best(self) -> Epoch | None:
+        scored = [(e.validation.top_1, -e.step, e) for e in self.history if e.validation]
+        return max(scored, key=lambda item: item[:2])[2] if scored else None
+
+    @property
+    def last_validation(self) -> Scores | None:
+        return next((e.validation for e in reversed(self.history) if e.validation), None)
+
+
+class CheckpointMarker(Document):
+    """Written after a checkpoint's tensors; a checkpoint without one does not count."""
+
+    progress: dict[str, Any]
+    """A `Progress`, kept as written so that its checksum holds in later releases."""
+    progress_sha256: str
+
+
+class Summary(Document):
+    status: Literal["running", "completed", "stopped", "failed"]
+    step: int
+    total_steps: int | None = None
+    epoch: float = 0
+    top_1: float | None = None
+    top_5: float | None = None
+    eval_images: int | None = None
+    best_top_1: float | None = None
+    best_step: int | None = None
+    images_per_second: float | None = None
+    input_wait_share: float | None = None
+    train_seconds: float = 0
+    billed_seconds: float = 0
+    price_per_hour: float | None = None
+    dollars: float | None = None
+    skipped_steps: int = 0
+    batch_norm_images: int | None = None
+    weights_sha256: str | None = None
+    notes: list[str] = []
+    error: str | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class RunFolder:
+    path: str
+
+    @property
+    def config(self) -> str:
+        return storage.join(self.path, "operative_config.gin")
+
+    @property
+    def description(self) -> str:
+        return storage.join(self.path, "run.json")
+
+    @property
+    def history(self) -> str:
+        return storage.join(self.path, "history.json")
+
+    @property
+    def summary(self) -> str:
+        return storage.join(self.path, "summary.json")
+
+    @property
+    def checkpoints(self) -> str:
+        return storage.join(self.path, "checkpoints")
+
+    @property
+    def tensorboard(self) -> str:
+        return storage.join(self.path, "tensorboard")
+
+    @property
+    def data_index(self) -> str:
+        return storage.join(self.path, "data_index")

@@ -1,0 +1,146 @@
+"""Settles every `auto` in Runtime against the hardware, and refuses what cannot work."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Literal
+
+from trainer.config import Runtime
+from trainer.config.sections import unsupported
+from trainer.errors import UsageError
+from trainer.runtime.cluster import Cluster
+
+
+@dataclasses.dataclass(frozen=True)
+class Hardware:
+    kind: Literal["cpu", "gpu", "tpu"]
+    name: str
+    count: int
+    """Accelerators on this worker, or cores in the TPU. 1 for a CPU."""
+    memory_bytes: int
+    """Of one accelerator, or of the host."""
+    compute_capability: tuple[int, int] | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Choices:
+    strategy: str
+    precision: str
+    xla: bool
+    all_reduce: str | None
+    local_devices: int
+    workers: int
+    automatic: tuple[str, ...] = ()
+    """The settings that were left to `auto`."""
+
+    @property
+    def replicas(self) -> int:
+        return self.local_devices * self.workers
+
+
+def check_cluster(runtime: Runtime, cluster: Cluster) -> None:
+    if cluster.size > 1 and runtime.strategy not in ("auto", "multi_worker_mirrored"):
+        raise UsageError(
+            f"TF_CONFIG lists {cluster.size} workers, but Runtime.strategy = {runtime.strategy!r} "
+            "trains on one machine. Use 'multi_worker_mirrored', or unset TF_CONFIG."
+        )
+    if runtime.strategy == "multi_worker_mirrored" and not cluster.addresses:
+        raise UsageError(
+            "Runtime.strategy = 'multi_worker_mirrored' needs TF_CONFIG, which is not set. "
+            "Set it on every worker, or use 'mirrored' on one machine."
+        )
+
+
+def choose(runtime: Runtime, hardware: Hardware, cluster: Cluster) -> Choices:
+    check_cluster(runtime, cluster)
+    devices = _device_count(runtime, hardware, cluster)
+    strategy: str = runtime.strategy
+    if hardware.kind == "tpu" and (strategy not in ("auto", "tpu") or cluster.size > 1):
+        raise UsageError(
+            "A TPU trains only under Runtime.strategy = 'tpu', without TF_CONFIG. "
+            "Use that, or set Runtime.device = 'cpu'."
+        )
+    if strategy == "auto":
+        on_one_machine = "mirrored" if devices > 1 else "one_device"
+        strategy = "multi_worker_mirrored" if cluster.size > 1 else on_one_machine
+        strategy = "tpu" if hardware.kind == "tpu" else strategy
+
+    precision = _precision(runtime, hardware, strategy)
+    xla = runtime.xla
+    if xla == "auto":
+        # On a CPU, oneDNN's convolutions are faster than XLA's.
+        xla = hardware.kind != "cpu" and strategy != "central_storage"
+    if problem := unsupported(strategy, precision, xla, runtime.all_reduce):
+        raise UsageError(problem)
+    needs_gpu = {
+        "Runtime.all_reduce = 'nccl'": runtime.all_reduce == "nccl",
+        "Runtime.parameter_device = 'gpu'": runtime.parameter_device == "gpu",
+    }
+    for binding, asked in needs_gpu.items():
+        if asked and hardware.kind != "gpu":
+            raise UsageError(f"{binding} needs a GPU, and none is in use. Remove the binding.")
+
+    automatic = ("strategy", "precision", "xla")
+    return Choices(
+        strategy=strategy,
+        precision=precision,
+        xla=xla,
+        all_reduce=_all_reduce(runtime, hardware, strategy, devices),
+        local_devices=devices,
+        workers=cluster.size,
+        automatic=tuple(name for name in automatic if getattr(runtime, name) == "auto"),
+    )
+
+
+def _device_count(runtime: Runtime, hardware: Hardware, cluster: Cluster) -> int:
+    asked = runtime.num_devices
+    if asked == "auto":
+        return 1 if runtime.strategy == "one_device" else hardware.count
+    if asked > 1 and runtime.strategy == "one_device":
+        raise UsageError(
+            f"Runtime.strategy = 'one_device' cannot use Runtime.num_devices = {asked}. "
+            "Use 'mirrored'."
+        )
+    if hardware.kind == "cpu":
+        if asked > 1 and (cluster.size > 1 or runtime.strategy == "multi_worker_mirrored"):
+            raise UsageError(
+                "TensorFlow gives a worker without GPUs exactly one device. "
+                "Remove Runtime.num_devices, or start more workers."
+            )
+    elif asked > hardware.count:
+        raise UsageError(
+            f"Runtime.num_devices = {asked}, but this machine has {hardware.count} × "
+            f"{hardware.name}. Lower it, or remove the binding to use them all."
+        )
+    return asked
+
+
+def _precision(runtime: Runtime, hardware: Hardware, strategy: str) -> str:
+    capability = hardware.compute_capability or (0, 0)
+    has_bfloat16 = hardware.kind == "tpu" or capability >= (8, 0)
+    if runtime.precision == "mixed_bfloat16" and hardware.kind == "gpu" and not has_bfloat16:
+        raise UsageError(
+            f"The {hardware.name} has no bfloat16, which needs compute capability 8.0. "
+            "Use Runtime.precision = 'mixed_float16'."
+        )
+    if runtime.precision != "auto":
+        return runtime.precision
+    if has_bfloat16:
+        return "mixed_bfloat16"
+    has_tensor_cores = capability >= (7, 0)
+    return "mixed_float16" if has_tensor_cores and strategy != "central_storage" else "float32"
+
+
+def _all_reduce(runtime: Runtime, hardware: Hardware, strategy: str, devices: int) -> str | None:
+    on_cpu = {"mirrored": "reduction_to_one_device", "multi_worker_mirrored": "ring"}
+    if strategy not in on_cpu:
+        return None
+    if runtime.all_reduce == "auto":
+        return "nccl" if hardware.kind == "gpu" else on_cpu[strategy]
+    # TensorFlow would leave the odd device's gradients out, without a word.
+    if runtime.all_reduce == "hierarchical_copy" and devices % 2 and devices > 1:
+        raise UsageError(
+            f"'hierarchical_copy' needs an even number of devices, not {devices}. "
+            "Choose another Runtime.all_reduce."
+        )
+    return runtime.all_reduce

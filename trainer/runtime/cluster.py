@@ -1,0 +1,71 @@
+"""The workers of a job, as TF_CONFIG lists them."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import os
+import re
+
+from trainer.errors import UsageError
+
+_EXAMPLE = (
+    '{"cluster": {"worker": ["host1:2222", "host2:2222"]}, "task": {"type": "worker", "index": 0}}'
+)
+# Vertex AI says "master" or "workerpool0" where TensorFlow says "chief".
+_ROLES = ("chief", "master", "workerpool0", "worker", "workerpool1")
+
+
+@dataclasses.dataclass(frozen=True)
+class Cluster:
+    addresses: tuple[str, ...] = ()
+    """The chief's comes first. Empty when there is no cluster."""
+    index: int = 0
+
+    @property
+    def size(self) -> int:
+        return max(len(self.addresses), 1)
+
+
+def host_and_port(address: str) -> tuple[str, int]:
+    host, _, port = address.rpartition(":")
+    return host.strip("[]"), int(port)
+
+
+def read_cluster() -> Cluster:
+    text = os.environ.get("TF_CONFIG", "").strip()
+    try:
+        return _parse(text) if text else Cluster()
+    except ValueError as error:
+        raise UsageError(f"TF_CONFIG is malformed: {error}. It looks like {_EXAMPLE}") from None
+
+
+def _parse(text: str) -> Cluster:
+    try:
+        config = json.loads(text)
+    except json.JSONDecodeError as error:
+        raise ValueError(f"it is not JSON ({error.msg}, at character {error.pos})") from None
+    if not isinstance(config, dict):
+        raise ValueError("it is not a JSON object")
+    if not config:
+        return Cluster()
+    jobs, task = config.get("cluster"), config.get("task")
+    if not isinstance(jobs, dict) or not isinstance(task, dict):
+        raise ValueError('it needs the objects "cluster" and "task"')
+    for role, listed in jobs.items():
+        if not isinstance(listed, list):
+            raise ValueError(f'"{role}" is not a list of addresses')
+        if listed and role not in _ROLES:
+            raise ValueError(f'"{role}" is not a role here; every task is a chief or a worker')
+    members = [(role, i, at) for role in _ROLES for i, at in enumerate(jobs.get(role, []))]
+    addresses = tuple(address for _, _, address in members)
+    for address in addresses:
+        well_formed = isinstance(address, str) and re.fullmatch(r"[^\s/]+:\d+", address)
+        if not well_formed or not 0 < host_and_port(address)[1] < 65536:
+            raise ValueError(f"{address!r} is not host:port")
+        if addresses.count(address) > 1:
+            raise ValueError(f"{address} is listed twice")
+    for position, (role, index, _) in enumerate(members):
+        if role == task.get("type") and str(index) == str(task.get("index")):
+            return Cluster(addresses, position)
+    raise ValueError(f"the task {json.dumps(task)} is not in the cluster")

@@ -1,0 +1,175 @@
+"""Finds the devices and builds the distribution strategy over them."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import os
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.compiler.xla.tsl.protobuf import coordination_config_pb2
+from tensorflow.python.eager import context
+
+from trainer.config import Runtime
+from trainer.errors import UsageError
+from trainer.runtime import machine
+from trainer.runtime.choices import Hardware, choose
+from trainer.runtime.cluster import Cluster
+from trainer.runtime.tpu import Tpu
+
+# Gradients travel in a few large packs rather than in 161 small tensors.
+_PACKS = 2
+_BYTES_PER_PACK = 32 * 2**20
+
+
+class Devices:
+    """Must be created before anything else runs a TensorFlow operation."""
+
+    def __init__(self, runtime: Runtime, cluster: Cluster) -> None:
+        tf.get_logger().setLevel("ERROR" if os.getenv("TF_CPP_MIN_LOG_LEVEL") == "3" else "INFO")
+        self.cluster = cluster
+        self._runtime = runtime
+        self._tpu = Tpu(runtime) if runtime.device == "auto" and Tpu.is_present(runtime) else None
+        self.hardware = self._tpu.hardware if self._tpu else _gpus_or_cpu(runtime)
+        self.choices = choose(runtime, self.hardware, cluster)
+        if not self._tpu:
+            self._expose(self.choices.local_devices)
+
+    @functools.cached_property
+    def strategy(self) -> Any:
+        """In a cluster, the first use waits for the other workers."""
+        count, name = self.choices.local_devices, self.choices.strategy
+        if self._tpu:
+            return self._tpu.strategy(count)
+        if name == "multi_worker_mirrored":
+            return self._across_workers()
+        devices = [f"/{self.hardware.kind.upper()}:{index}" for index in range(count)]
+        if name == "one_device":
+            return tf.distribute.OneDeviceStrategy(devices[0])
+        if name == "central_storage":
+            return tf.distribute.experimental.CentralStorageStrategy(devices, self.parameter_device)
+        all_reduce = (
+            {
+                "nccl": functools.partial(tf.distribute.NcclAllReduce, _PACKS),
+                "hierarchical_copy": functools.partial(
+                    tf.distribute.HierarchicalCopyAllReduce, _PACKS
+                ),
+            }.get(self.choices.all_reduce or "")
+            if count > 1
+            else None
+        )
+        return tf.distribute.MirroredStrategy(
+            devices, (all_reduce or tf.distribute.ReductionToOneDevice)()
+        )
+
+    @property
+    def parameter_device(self) -> str:
+        return f"/{self._runtime.parameter_device.upper()}:0"
+
+    @property
+    def memory_per_replica(self) -> float:
+        if self._runtime.device_memory_gib != "auto":
+            return self._runtime.device_memory_gib * machine.GIB
+        if self.hardware.kind == "cpu":
+            # The other half is for the input pipeline and the rest of the machine.
+            return self.hardware.memory_bytes / 2 / self.choices.local_devices
+        return self.hardware.memory_bytes
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            "devices": dataclasses.asdict(self.hardware),
+            "gpu_driver": machine.gpu_driver(),
+            "cpu": machine.cpu_name(),
+            "cpu_cores": machine.cpu_count(),
+            "memory_bytes": machine.memory_bytes(),
+            "workers": self.cluster.size,
+        }
+
+    def _expose(self, count: int) -> None:
+        gpus = tf.config.list_physical_devices("GPU")
+        try:
+            if gpus:
+                tf.config.set_visible_devices(gpus[: count * (self.hardware.kind == "gpu")], "GPU")
+            if self.hardware.kind == "cpu" and count > 1:
+                tf.config.set_logical_device_configuration(
+                    tf.config.list_physical_devices("CPU")[0],
+                    [tf.config.LogicalDeviceConfiguration()] * count,
+                )
+        except RuntimeError:
+            if len(tf.config.list_logical_devices(self.hardware.kind.upper())) < count:
+                raise UsageError(
+                    f"TensorFlow has already started in this process with fewer than {count} "
+                    "devices, and cannot add any. Train in a new process."
+                ) from None
+
+    def _across_workers(self) -> Any:
+        if context.context()._context_handle is not None:
+            raise UsageError(
+                "TensorFlow has already started in this process, and can join a cluster only "
+                "before that. Run each multi-worker job in a new process."
+            )
+        # Left alone, TensorFlow aborts the process 10 s after a missed heartbeat, without naming
+        # the worker. `Peers` does the watching instead.
+        context.context().configure_coordination_service(
+            "standalone",
+            service_leader="/job:worker/replica:0/task:0",
+            enable_health_check=False,
+            heartbeat_timeout_in_ms=round(self._runtime.worker_timeout_seconds * 4000),
+            coordinated_jobs=[
+                coordination_config_pb2.CoordinatedJob(name="worker", num_tasks=self.cluster.size)
+            ],
+        )
+        resolver = tf.distribute.cluster_resolver.SimpleClusterResolver(
+            tf.train.ClusterSpec({"worker": list(self.cluster.addresses)}),
+            task_type="worker",
+            task_id=self.cluster.index,
+            num_accelerators={"GPU": self.choices.local_devices * (self.hardware.kind == "gpu")},
+        )
+        return tf.distribute.MultiWorkerMirroredStrategy(resolver, self.communication)
+
+    @property
+    def communication(self) -> Any:
+        kinds = tf.distribute.experimental.CommunicationImplementation
+        kind = {"nccl": kinds.NCCL, "ring": kinds.RING}.get(
+            self.choices.all_reduce or "", kinds.AUTO
+        )
+        return tf.distribute.experimental.CommunicationOptions(_BYTES_PER_PACK, implementation=kind)
+
+
+def _gpus_or_cpu(runtime: Runtime) -> Hardware:
+    if runtime.strategy == "tpu":
+        raise UsageError(
+            "Runtime.strategy = 'tpu', but no TPU was found. Run on a TPU VM with the "
+            "tensorflow-tpu wheel, name a pod with Runtime.tpu, or remove the binding."
+        )
+    cpu = Hardware("cpu", machine.cpu_name(), 1, machine.memory_bytes())
+    if runtime.device == "cpu":
+        return cpu
+    gpus = tf.config.list_physical_devices("GPU")
+    if gpus:
+        details = [tf.config.experimental.get_device_details(gpu) for gpu in gpus]
+        return Hardware(
+            "gpu",
+            details[0].get("device_name", "GPU"),
+            len(gpus),
+            min(machine.gpu_memory_bytes(), default=16 * machine.GIB),
+            min(detail.get("compute_capability", (0, 0)) for detail in details),
+        )
+    on_cpu = "To train on the CPU instead, set Runtime.device = 'cpu'."
+    if machine.gpu_memory_bytes():
+        raise UsageError(
+            "This machine has an NVIDIA GPU, but TensorFlow cannot load its CUDA libraries. "
+            f"Install resnet-trainer with the gpu extra. {on_cpu}"
+        )
+    if runtime.device == "gpu":
+        raise UsageError(
+            "Runtime.device = 'gpu', but no GPU was found. Check nvidia-smi, and start a "
+            f"container with --gpus all. {on_cpu}"
+        )
+    if machine.has_tpu_chips():
+        raise UsageError(
+            "This machine has a TPU, but TensorFlow cannot use it. Install the tensorflow-tpu "
+            f"wheel, and stop any other process that holds the TPU. {on_cpu}"
+        )
+    return cpu

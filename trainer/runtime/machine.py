@@ -1,0 +1,115 @@
+"""What the operating system and the drivers say about this machine."""
+
+from __future__ import annotations
+
+import contextlib
+import glob
+import importlib.metadata
+import os
+import platform
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import psutil
+import pynvml
+
+from trainer.version import VERSION
+
+GIB = 2**30
+_LIBRARIES = (
+    "tensorflow",
+    "tensorflow-tpu",
+    "libtpu",
+    "tf-keras",
+    "tf-models-official",
+    "tensorboard",
+    "gin-config",
+    "numpy",
+    "nvidia-cudnn-cu12",
+    "nvidia-nccl-cu12",
+)
+
+
+def _read(path: str) -> str:
+    try:
+        return Path(path).read_text().strip()
+    except OSError:
+        return ""
+
+
+def cpu_count() -> int:
+    """The cores that this process may use, within a container's quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    quota, _, period = _read("/sys/fs/cgroup/cpu.max").partition(" ")
+    allowed = -(-int(quota) // int(period)) if quota.isdigit() else None
+    return min(filter(None, [cores or 1, allowed]))
+
+
+def cpu_name() -> str:
+    lines = _read("/proc/cpuinfo").splitlines()
+    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
+    return next(names, platform.machine())
+
+
+def memory_bytes() -> int:
+    limits = map(
+        _read, ["/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"]
+    )
+    return min([psutil.virtual_memory().total, *(int(text) for text in limits if text.isdigit())])
+
+
+def memory_in_use() -> int:
+    return psutil.Process().memory_info().rss
+
+
+@contextlib.contextmanager
+def nvml_devices() -> Iterator[list[Any]]:
+    """NVML's handles on the GPUs that CUDA may use; none where there is no NVIDIA driver."""
+    try:
+        pynvml.nvmlInit()
+    except pynvml.NVMLError:
+        yield []
+        return
+    try:
+        handles = [pynvml.nvmlDeviceGetHandleByIndex(i) for i in range(pynvml.nvmlDeviceGetCount())]
+        allowed = os.environ.get("CUDA_VISIBLE_DEVICES")
+        if allowed is not None:
+            by_name = {str(index): handle for index, handle in enumerate(handles)}
+            by_name |= {pynvml.nvmlDeviceGetUUID(handle): handle for handle in handles}
+            handles = [
+                by_name[name.strip()] for name in allowed.split(",") if name.strip() in by_name
+            ]
+        yield handles
+    finally:
+        pynvml.nvmlShutdown()
+
+
+def gpu_memory_bytes() -> list[int]:
+    with contextlib.suppress(pynvml.NVMLError), nvml_devices() as handles:
+        return [pynvml.nvmlDeviceGetMemoryInfo(handle).total for handle in handles]
+    return []
+
+
+def gpu_driver() -> str | None:
+    with contextlib.suppress(pynvml.NVMLError), nvml_devices() as handles:
+        return pynvml.nvmlSystemGetDriverVersion() if handles else None
+    return None
+
+
+def has_tpu_chips() -> bool:
+    """Whether a TPU driver has devices here: /dev/accel* up to v4, VFIO from v5e on."""
+    google_vfio = glob.glob("/sys/bus/pci/drivers/vfio-pci/*/vendor")
+    return bool(glob.glob("/dev/accel[0-9]*")) or "0x1ae0" in map(_read, google_vfio)
+
+
+def installed(package: str) -> str | None:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def library_versions() -> dict[str, str]:
+    versions = {name: version for name in _LIBRARIES if (version := installed(name))}
+    return {"resnet-trainer": VERSION, "python": platform.python_version(), **versions}

@@ -1,0 +1,68 @@
+"""What must be settled in the process before TensorFlow is imported."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import os
+import subprocess
+import sys
+
+# Lines that TensorFlow's native code prints whatever TF_CPP_MIN_LOG_LEVEL says.
+_NOISE = (
+    rb"WARNING: All log messages before absl::InitializeLog|[IW]\d{4} \d\d:\d\d:"
+    rb"|.*Unable to register cu\w+ factory"
+)
+_FILTER = f"""
+import os, re, sys
+for line in sys.stdin.buffer:
+    if not re.match({_NOISE!r}, line):
+        os.write(2, line)
+"""
+
+
+def tpu_name(configured: str | None) -> str | None:
+    """The TPU to connect to over the network; None for this machine's own, or none at all."""
+    name = configured or os.environ.get("TPU_NAME")
+    return None if name in (None, "", "local") else name
+
+
+def has_libtpu() -> bool:
+    return importlib.util.find_spec("libtpu") is not None
+
+
+def prepare_process(tpu: str | None = None) -> None:
+    """Sets TensorFlow's switches, except those that the user has set."""
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
+    os.environ.setdefault("TF_USE_LEGACY_KERAS", "1")
+    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
+    if tpu_name(tpu):
+        # A pod's coordinator leaves the chips to the workers.
+        os.environ["TPU_LOAD_LIBRARY"] = "0"
+        os.environ.pop("NEXT_PLUGGABLE_DEVICE_USE_C_API", None)
+        os.environ.pop("TF_PLUGGABLE_DEVICE_LIBRARY_PATH", None)
+    elif has_libtpu() and os.environ.get("TPU_LOAD_LIBRARY") != "0":
+        library = importlib.import_module("libtpu").get_library_path()
+        os.environ.setdefault("NEXT_PLUGGABLE_DEVICE_USE_C_API", "true")
+        os.environ.setdefault("TF_PLUGGABLE_DEVICE_LIBRARY_PATH", library)
+
+
+def filter_native_logs() -> None:
+    """Drops TensorFlow's start-up chatter from standard error, and lets all else through.
+
+    The filter is a process, not a thread, so that the last words of a crash still get out.
+    """
+    sys.stderr.flush()
+    terminal = os.fdopen(os.dup(2), "w", buffering=1, errors="backslashreplace")
+    read_end, write_end = os.pipe()
+    subprocess.Popen(
+        [sys.executable, "-I", "-S", "-c", _FILTER],
+        stdin=read_end,
+        stdout=subprocess.DEVNULL,
+        start_new_session=True,
+    )
+    os.dup2(write_end, 2)
+    os.close(read_end)
+    os.close(write_end)
+    sys.stderr = terminal

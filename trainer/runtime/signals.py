@@ -1,0 +1,81 @@
+"""SIGTERM and Ctrl-C.
+
+TensorFlow's own pre-emption handlers are no use here: they query a metadata server on any
+machine, and ignore SIGTERM on Google Cloud.
+"""
+
+from __future__ import annotations
+
+import os
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import FrameType
+
+from trainer.errors import Stopped
+
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+class StopRequest:
+    """A signal raises `Stopped` in the main thread, unless there is work to save first."""
+
+    def __init__(self) -> None:
+        self.signal: int | None = None
+        self._deferred = False
+
+    def defer(self) -> None:
+        """From now on a signal is only noted, for the caller to act on."""
+        self._deferred = True
+        self.check()
+
+    def check(self) -> None:
+        if self.signal:
+            raise Stopped(self.signal)
+
+    def _handle(self, number: int, _frame: FrameType | None) -> None:
+        if self.signal is None:
+            self.signal = number
+            if not self._deferred:
+                raise Stopped(number)
+
+
+_current: StopRequest | None = None
+
+
+@contextmanager
+def watch_signals() -> Iterator[StopRequest]:
+    global _current
+    if _current or threading.current_thread() is not threading.main_thread():
+        yield _current or StopRequest()
+        return
+    request = _current = StopRequest()
+    read_end, write_end = os.pipe()
+    os.set_blocking(write_end, False)
+    threading.Thread(target=_exit_on_second_interrupt, args=(read_end,), daemon=True).start()
+    earlier_pipe = signal.set_wakeup_fd(write_end)
+    earlier = {number: signal.signal(number, request._handle) for number in _SIGNALS}
+    try:
+        yield request
+    except Exception as error:
+        # Libraries wrap or replace an exception that is raised in their midst.
+        if request.signal and not request._deferred and not isinstance(error, Stopped):
+            raise Stopped(request.signal) from None
+        raise
+    finally:
+        _current = None
+        for number, handler in earlier.items():
+            signal.signal(number, handler)
+        signal.set_wakeup_fd(earlier_pipe)
+        os.close(write_end)
+
+
+def _exit_on_second_interrupt(pipe: int) -> None:
+    """A thread, because Python runs no handler while the main thread is inside TensorFlow."""
+    asked_once = False
+    while received := os.read(pipe, 1):
+        if received[0] == signal.SIGINT and asked_once:
+            os._exit(128 + signal.SIGINT)
+        asked_once = asked_once or received[0] in _SIGNALS
+    os.close(pipe)

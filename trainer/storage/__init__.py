@@ -1,0 +1,43 @@
+"""Local and remote paths behind one small interface. Paths are strings; failures are OSError."""
+
+from __future__ import annotations
+
+import os
+import posixpath
+import re
+
+from trainer.errors import UsageError
+from trainer.storage.local import LocalStore
+from trainer.storage.store import Entry, Store
+
+__all__ = ["Entry", "Store", "absolute", "is_remote", "join", "read_bytes", "store_for"]
+
+_SCHEME = re.compile(r"([a-z][a-z0-9]*)://")
+
+
+def is_remote(path: str) -> bool:
+    return _SCHEME.match(path) is not None
+
+
+def store_for(path: str) -> Store:
+    scheme = _SCHEME.match(path)
+    if scheme is None:
+        return LocalStore()
+    if scheme[1] in ("gs", "ram"):
+        from trainer.storage.gfile import GFileStore
+
+        return GFileStore()
+    raise UsageError(f"{scheme[0]} paths are not supported. Use a local path or gs://.")
+
+
+def join(folder: str, *names: str) -> str:
+    return posixpath.join(folder, *names)
+
+
+def absolute(path: str) -> str:
+    return path.rstrip("/") if is_remote(path) else os.path.abspath(os.path.expanduser(path))
+
+
+def read_bytes(path: str) -> bytes:
+    with store_for(path).open(path) as file:
+        return file.read()

@@ -1,0 +1,113 @@
+"""gs://, and the in-memory ram:// that exercises the same code, through TensorFlow's GFile."""
+
+from __future__ import annotations
+
+import errno
+import io
+import os
+import posixpath
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, BinaryIO
+
+import tensorflow as tf
+
+from trainer.storage.store import Entry, Stat
+
+gfile = tf.io.gfile
+
+
+@contextmanager
+def _as_os_error(path: str) -> Iterator[None]:
+    try:
+        yield
+    except tf.errors.NotFoundError as error:
+        raise FileNotFoundError(errno.ENOENT, "No such file", path) from error
+    except (tf.errors.PermissionDeniedError, tf.errors.UnauthenticatedError) as error:
+        raise PermissionError(errno.EACCES, error.message, path) from error
+    except tf.errors.OpError as error:
+        raise OSError(errno.EIO, error.message, path) from error
+
+
+class _Reader(io.RawIOBase):
+    """Gives a GFile the interface that tarfile, Pillow and pyarrow expect."""
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+        with _as_os_error(path):
+            gfile.stat(path)  # GFile opens lazily.
+            self._file = gfile.GFile(path, "rb")
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        with _as_os_error(self._path):
+            content = self._file.read(len(buffer))
+        buffer[: len(content)] = content
+        return len(content)
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        with _as_os_error(self._path):
+            self._file.seek(offset, whence)
+            return self._file.tell()
+
+
+class GFileStore:
+    def exists(self, path: str) -> bool:
+        with _as_os_error(path):
+            return gfile.exists(path)
+
+    def is_dir(self, path: str) -> bool:
+        with _as_os_error(path):
+            return gfile.isdir(path)
+
+    def entries(self, folder: str) -> list[Entry]:
+        try:
+            with _as_os_error(folder):
+                names = gfile.listdir(folder)
+        except FileNotFoundError:
+            return []
+        # A gs:// listing marks folders with a slash, which saves a request for every file.
+        marked = folder.startswith("gs://")
+        return sorted(
+            Entry(
+                name.rstrip("/"),
+                name.endswith("/") if marked else self.is_dir(posixpath.join(folder, name)),
+            )
+            for name in names
+        )
+
+    def stat(self, path: str) -> Stat:
+        with _as_os_error(path):
+            result = gfile.stat(path)
+        return Stat(result.length, result.mtime_nsec)
+
+    def open(self, path: str) -> BinaryIO:
+        return io.BufferedReader(_Reader(path), buffer_size=1 << 20)
+
+    def write(self, path: str, content: bytes) -> None:
+        with _as_os_error(path):
+            self._make_room(path)
+            # An object appears only when its upload ends, so this is atomic.
+            with gfile.GFile(path, "wb") as file:
+                file.write(content)
+
+    def move_in(self, local_path: str, path: str) -> None:
+        with _as_os_error(path):
+            self._make_room(path)
+            gfile.copy(local_path, path, overwrite=True)
+        os.remove(local_path)
+
+    def remove(self, path: str) -> None:
+        with suppress(FileNotFoundError), _as_os_error(path):
+            gfile.remove(path)
+
+    def _make_room(self, path: str) -> None:
+        if path.startswith("ram://"):
+            # Unlike an object store, it needs its folders made and never truncates a file.
+            gfile.makedirs(posixpath.dirname(path))
+            self.remove(path)

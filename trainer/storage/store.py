@@ -1,0 +1,38 @@
+"""What every kind of storage can do. Object stores cannot append or rename, so neither is here."""
+
+from __future__ import annotations
+
+from typing import BinaryIO, NamedTuple, Protocol
+
+
+class Entry(NamedTuple):
+    name: str
+    is_dir: bool
+
+
+class Stat(NamedTuple):
+    size: int
+    modified_ns: int
+
+
+class Store(Protocol):
+    def exists(self, path: str) -> bool: ...
+
+    def is_dir(self, path: str) -> bool: ...
+
+    def entries(self, folder: str) -> list[Entry]:
+        """The folder's children in name order; none if the folder is missing."""
+
+    def stat(self, path: str) -> Stat: ...
+
+    def open(self, path: str) -> BinaryIO:
+        """Opens a file for reading."""
+
+    def write(self, path: str, content: bytes) -> None:
+        """Creates or replaces a file, and its folders. Readers see all of it or none."""
+
+    def move_in(self, local_path: str, path: str) -> None:
+        """Like `write`, from a local file, which is consumed."""
+
+    def remove(self, path: str) -> None:
+        """Removes a file if it is there."""

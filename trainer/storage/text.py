@@ -1,0 +1,18 @@
+"""Text files as people save them."""
+
+import codecs
+
+from trainer import storage
+
+
+def read_text(path: str) -> str:
+    """Decodes UTF-8, UTF-16 or Windows-1252, with or without a BOM, and unifies line ends."""
+    content = storage.read_bytes(path)
+    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        text = content.decode("utf-16", errors="replace")
+    else:
+        try:
+            text = content.decode("utf-8-sig")
+        except UnicodeDecodeError:
+            text = content.decode("cp1252", errors="replace")
+    return text.replace("\r\n", "\n").replace("\r", "\n")

@@ -1,0 +1,1 @@
+"""The training step, evaluation, checkpoints, logs, and the loop that joins them."""

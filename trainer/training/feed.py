@@ -1,0 +1,72 @@
+"""Hands the training stream to a strategy's replicas."""
+
+from __future__ import annotations
+
+from contextlib import AbstractContextManager
+from typing import Any
+
+import tensorflow as tf
+from PIL import Image
+
+from trainer.config import Config
+from trainer.datasets import contact_sheet
+from trainer.datasets.image_set import Split
+from trainer.pipeline import batches, diagnosis
+from trainer.pipeline.order import Stream
+from trainer.training.failures import input_errors_named
+from trainer.training.plan import BatchLayout
+
+_SAMPLE_IMAGES = 32
+
+
+class Feed:
+    def __init__(self, config: Config, strategy: Any, split: Split, layout: BatchLayout) -> None:
+        self._config, self._strategy, self._split, self._layout = config, strategy, split, layout
+        self._rows: list[range] = []
+
+    def start(self, first_step: int, image_size: int) -> Any:
+        self._rows = []
+
+        def host_batches(host: int, hosts: int) -> tf.data.Dataset:
+            self._rows.append(batches.share(self._layout.global_batch, host, hosts))
+            return self._batches(self._rows[-1], first_step, image_size, self._layout.replica_batch)
+
+        return iter(batches.distribute(self._strategy, host_batches))
+
+    def noise(self, image_size: int) -> Any:
+        """Batches that a compiled loop cannot tell from real ones."""
+        shape = (self._layout.replica_batch, image_size, image_size, 3)
+
+        def host_batches(_host: int, _hosts: int) -> tf.data.Dataset:
+            pixels = tf.random.stateless_uniform(shape[1:], (0, 0), 0, 256, tf.int32)
+            example = {"image": tf.cast(pixels, tf.uint8), "label": tf.constant(0)}
+            return tf.data.Dataset.from_tensors(example).repeat().batch(shape[0], True).repeat()
+
+        return iter(batches.distribute(self._strategy, host_batches))
+
+    def sample_picture(self, classes: list[str], image_size: int) -> Image.Image:
+        """The run's first images, as the network gets them."""
+        rows = range(min(_SAMPLE_IMAGES, self._layout.replica_batch))
+        with input_errors_named(lambda: self._find_fault([rows], 0, 1)):
+            batch = next(self._batches(rows, 0, image_size, len(rows)).as_numpy_iterator())
+        labelled = zip(batch["image"], batch["label"], strict=True)
+        return contact_sheet.draw([(Image.fromarray(image), classes[i]) for image, i in labelled])
+
+    def errors_named(self, first_step: int, steps: int) -> AbstractContextManager[None]:
+        return input_errors_named(lambda: self._find_fault(self._rows, first_step, steps))
+
+    def _find_fault(self, parts: list[range], first_step: int, steps: int) -> str | None:
+        # The devices' buffers run a few batches ahead of the step.
+        faults = (
+            diagnosis.fault_in_training(self._split, self._stream(rows, first_step), steps + 4)
+            for rows in parts
+        )
+        return next(filter(None, faults), None)
+
+    def _stream(self, rows: range, first_step: int) -> Stream:
+        recipe, options = self._config.recipe, self._config.input
+        return Stream(recipe.seed, recipe.batch_size, rows, first_step, options.shuffle_buffer)
+
+    def _batches(self, rows: range, first_step: int, size: int, batch: int) -> tf.data.Dataset:
+        stream = self._stream(rows, first_step)
+        return batches.training_batches(self._split, stream, self._config.input, size, batch)

@@ -1,0 +1,133 @@
+"""Starts `train` and `evaluate`. All that can be checked without TensorFlow is checked first."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from trainer import storage
+from trainer.config import Config, operative
+from trainer.datasets.cache import IndexCache
+from trainer.datasets.discovery import discover, open_images
+from trainer.datasets.source import Request
+from trainer.errors import Stopped, UsageError
+from trainer.monitor import Monitor
+from trainer.records.run import RunFolder
+from trainer.runtime import choices, process
+from trainer.runtime.cluster import Cluster, read_cluster
+from trainer.runtime.peers import Peers
+from trainer.runtime.signals import watch_signals
+from trainer.storage.lock import FolderLock, lock_for
+from trainer.training import continuity, plan, trained_model
+from trainer.training.job import Job
+from trainer.training.timeline import Timeline
+
+log = logging.getLogger(__name__)
+
+
+def train(config: Config, dry_run: bool = False, monitor: Monitor | None = None) -> dict[str, Any]:
+    launched_at, monitor = time.monotonic(), monitor or Monitor()
+    cluster = _check_runtime(config)
+    if config.runtime.num_devices != "auto":
+        replicas = config.runtime.num_devices * cluster.size
+        plan.check_divides(config.recipe.batch_size, replicas, config.runtime.accumulation_steps)
+    config = _with_absolute_paths(config)
+    peers = Peers(cluster, config.runtime.worker_timeout_seconds)
+
+    with watch_signals() as stop, contextlib.ExitStack() as held:
+        source = discover(config.input.data_dir)
+        if dry_run:
+            images = open_images(source, Request(config.input, monitor=monitor))
+            Timeline.of(config.recipe, images.splits["train"].images)
+            from trainer.training import session
+
+            return session.dry_run(Job(config, images, peers, stop, monitor, launched_at))
+
+        if config.run.model_dir is None:
+            raise UsageError("No run folder was named. Pass --model_dir, or bind Run.model_dir.")
+        folder = RunFolder(config.run.model_dir)
+        held.enter_context(peers.joined(monitor.abort))
+        peers.require_same(operative.shared_settings(config), "Give all the same configuration.")
+        lock = lock_for(folder.path)
+        if peers.is_chief:
+            held.enter_context(_locked(lock))
+        continuity.check_folder_is_shared(folder, lock.token, peers)
+
+        cache = IndexCache(folder.data_index, write_run_copy=peers.is_chief)
+        images = open_images(source, Request(config.input, cache=cache, monitor=monitor))
+        Timeline.of(config.recipe, images.splits["train"].images)
+        data = images.describe()
+        facts = {f"data {key}": value for key, value in data.to_json().items() if key != "classes"}
+        peers.require_same(facts, "Give all the same data set.")
+        same_run = continuity.check_same_run(folder, config, data)
+        summary = continuity.stored_summary(folder) if same_run else None
+        finished = summary.to_json() if summary and summary.status == "completed" else None
+        if finished := peers.exchange(finished)[0]:
+            log.info("The run in %s has already finished.", folder.path)
+            return finished
+
+        from trainer.training import session
+
+        job = Job(config, images, peers, stop, monitor, launched_at)
+        result, signal = session.train(job, folder, lock)
+    if signal:
+        raise Stopped(signal, result)
+    return result
+
+
+def evaluate(config: Config, monitor: Monitor | None = None) -> dict[str, Any]:
+    launched_at, monitor = time.monotonic(), monitor or Monitor()
+    cluster = _check_runtime(config)
+    peers = Peers(cluster, config.runtime.worker_timeout_seconds)
+    with watch_signals() as stop:
+        trained = trained_model.locate(_with_absolute_paths(config))
+        config = trained.config
+        request = Request(config.input, ("validation",), monitor=monitor)
+        images = open_images(discover(config.input.data_dir), request).for_model(trained.classes)
+        with peers.joined(monitor.abort):
+            facts = {
+                **operative.shared_settings(config),
+                "images": images.splits["validation"].images,
+            }
+            peers.require_same(facts, "Give all the same configuration and data.")
+            from trainer.training import session
+
+            return session.evaluate(Job(config, images, peers, stop, monitor, launched_at), trained)
+
+
+def _check_runtime(config: Config) -> Cluster:
+    process.prepare_process(config.runtime.tpu)
+    cluster = read_cluster()
+    choices.check_cluster(config.runtime, cluster)
+    return cluster
+
+
+def _with_absolute_paths(config: Config) -> Config:
+    """So that the operative config works from any folder."""
+    settings = config.settings()
+    paths = ("Input.data_dir", "Run.model_dir", "Run.tensorboard_dir")
+    return config.updated({key: storage.absolute(settings[key]) for key in paths if settings[key]})
+
+
+@contextlib.contextmanager
+def _locked(lock: FolderLock) -> Iterator[None]:
+    try:
+        lock.acquire()
+        # The lock file may be writable in a folder that is not.
+        probe = storage.join(lock.folder, ".writable")
+        storage.store_for(probe).write(probe, b"")
+        storage.store_for(probe).remove(probe)
+    except OSError as error:
+        lock.release()
+        raise UsageError(
+            f"Cannot write to the run folder {lock.folder}: {error.strerror}. "
+            "Choose another --model_dir, or make this one writable."
+        ) from None
+    try:
+        yield
+    finally:
+        with contextlib.suppress(OSError):  # A lease that stays behind expires.
+            lock.release()

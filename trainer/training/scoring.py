@@ -1,0 +1,45 @@
+"""Loss and accuracy, kept as sums so that they add up over replicas, workers and steps."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import tensorflow as tf
+
+from trainer.records.run import Scores
+
+SUMS = 4
+"""Loss, top-1 hits, top-5 hits and images."""
+
+
+def cross_entropy(logits: tf.Tensor, labels: tf.Tensor, smoothing: float = 0) -> tf.Tensor:
+    classes = logits.shape[-1]
+    targets = tf.one_hot(labels, classes) * (1 - smoothing) + smoothing / classes
+    return -tf.reduce_sum(targets * tf.nn.log_softmax(logits), -1)
+
+
+def score_sums(logits: tf.Tensor, labels: tf.Tensor, losses: tf.Tensor) -> tf.Tensor:
+    """Rows of padding count for nothing."""
+    classes = tf.range(logits.shape[-1])
+    is_label = classes == labels[:, None]
+    own = tf.reduce_sum(tf.where(is_label, logits, 0.0), -1, keepdims=True)
+    # Ties go to the lower class, as in argmax. tf.nn.in_top_k would count them all as correct.
+    beats = (own > logits) | ((own == logits) & (classes >= labels[:, None]))
+    rank = tf.reduce_sum(tf.cast(~beats, tf.int32), -1)
+    is_number = ~tf.math.is_nan(own[:, 0])
+    columns = [losses, (rank < 1) & is_number, (rank < 5) & is_number, labels >= 0]
+    rows = tf.stack([tf.cast(column, tf.float32) for column in columns], -1)
+    return tf.reduce_sum(tf.where(labels[:, None] >= 0, rows, 0.0), 0)
+
+
+def to_scores(sums: Sequence[float]) -> Scores | None:
+    loss, top_1, top_5, images = map(float, sums)
+    if not images:
+        return None
+    return Scores(
+        loss=loss / images if math.isfinite(loss) else None,
+        top_1=top_1 / images,
+        top_5=top_5 / images,
+        images=round(images),
+    )

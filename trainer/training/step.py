@@ -1,0 +1,195 @@
+"""The training step, and the compiled loop that runs many of them, for every strategy."""
+
+from __future__ import annotations
+
+import dataclasses
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from orbit.utils import loop_fns
+
+from trainer.config import Config
+from trainer.errors import TrainerError
+from trainer.pipeline.batches import Batch
+from trainer.pipeline.transforms import normalise
+from trainer.runtime.devices import Devices
+from trainer.training import scoring, variables
+from trainer.training.plan import BatchLayout
+from trainer.training.schedule import learning_rate
+from trainer.training.state import TrainState
+from trainer.training.timeline import Timeline
+from trainer.training.variables import get, put
+
+Parts = list[tf.Tensor]
+"""The gradient of each weight, followed by the score sums."""
+
+
+def compiled(function: Callable[..., Any], devices: Devices) -> Callable[..., Any]:
+    # TPUStrategy compiles all that it runs by itself.
+    by_us = devices.choices.xla and devices.choices.strategy != "tpu"
+    return tf.function(function, jit_compile=True) if by_us else function
+
+
+@dataclasses.dataclass(frozen=True)
+class LoopResult:
+    sums: np.ndarray
+    seconds: float
+    input_wait_seconds: float
+
+
+class TrainStep:
+    def __init__(
+        self,
+        config: Config,
+        devices: Devices,
+        state: TrainState,
+        layout: BatchLayout,
+        timeline: Timeline,
+    ) -> None:
+        self._config, self._devices, self._state = config, devices, state
+        self._layout, self._timeline = layout, timeline
+        self._strategy = devices.strategy
+        self._central = devices.choices.strategy == "central_storage"
+        with self._strategy.scope():
+            self._sums = variables.new_variable(tf.zeros(scoring.SUMS))
+            accumulated = [*state.optimizer.weights, self._sums] * (layout.accumulation_steps > 1)
+            self._accumulators = [variables.zeros_like(v, per_replica=True) for v in accumulated]
+        self.forward_backward = compiled(self._forward_backward, devices)
+        self.update = compiled(self._update, devices)
+        self._accumulate = compiled(self._add_to_accumulators, devices)
+        self._drain = compiled(self._empty_accumulators, devices)
+        self.loop = tf.function(self._loop)
+
+    def run(self, batches: Any, steps: int) -> LoopResult:
+        """Returns once the devices have finished. Raises if the numbers have gone bad."""
+        result = self._timed(batches, steps, self._layout.accumulation_steps)
+        if failed_at := int(self._state.value(self._state.guard.failed_at)):
+            rate = float(learning_rate(self._timeline, failed_at - 1))
+            raise TrainerError(self._state.guard.explain(failed_at, rate))
+        return result
+
+    def rehearse(self, batches: Any) -> None:
+        """Compiles the step and proves that it fits in memory, leaving the state as it was."""
+        before = self._state.read()
+        self._timed(batches, 1, passes=1)
+        self._state.write(before)
+
+    def _timed(self, batches: Any, steps: int, passes: int) -> LoopResult:
+        started = time.perf_counter()
+        variables.from_host(self._strategy, self._sums, np.zeros(scoring.SUMS, np.float32))
+        waited = float(self.loop(batches, tf.constant(steps), tf.constant(passes)))
+        sums = self._state.value(self._sums)
+        return LoopResult(sums, time.perf_counter() - started, waited)
+
+    def _loop(self, batches: Any, steps: tf.Tensor, passes: tf.Tensor) -> tf.Tensor:
+        """Returns the seconds spent waiting for input."""
+
+        def repeat(body: Callable[[Any], tf.Tensor], count: tf.Tensor) -> tf.Tensor:
+            loop = loop_fns.create_tf_while_loop_fn_with_state(body)
+            return loop(batches, count, tf.zeros([], tf.float64), tf.add)
+
+        def step(_: Any) -> tf.Tensor:
+            # A skipped step must undo what its forward passes did to batch norm.
+            may_skip = self._state.guard.scales_loss
+            before = self._beside_variables(self._statistics) if may_skip else None
+            if not self._accumulators:
+                return self._one_pass(batches, self._finish, before)
+            waited = repeat(lambda _: self._one_pass(batches, self._accumulate), passes)
+            self._beside_variables(lambda before: self._finish(self._drain(), before), before)
+            return waited
+
+        return repeat(step, steps)
+
+    def _one_pass(self, batches: Any, then: Callable[..., None], *arguments: Any) -> tf.Tensor:
+        asked = tf.timestamp()
+        with tf.control_dependencies([asked]):
+            batch = next(batches)
+        with tf.control_dependencies(tf.nest.flatten(batch, expand_composites=True)):
+            waited = tf.timestamp() - asked
+
+        if self._central:
+            parts = self._strategy.run(self.forward_backward, (batch,))
+            copies = map(self._strategy.experimental_local_results, parts)
+            self._beside_variables(lambda: then([tf.add_n(part) for part in copies], *arguments))
+        else:
+            self._strategy.run(
+                lambda batch, *rest: then(self.forward_backward(batch), *rest), (batch, *arguments)
+            )
+        return waited
+
+    def _beside_variables(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Runs once for each copy of the variables."""
+        if not self._central:
+            return self._strategy.run(function, arguments)
+        with tf.device(self._devices.parameter_device):
+            return function(*arguments)
+
+    def _forward_backward(self, batch: Batch) -> Parts:
+        state, layout = self._state, self._layout
+        with tf.GradientTape() as tape:
+            logits = state.model(normalise(batch["image"], self._config.input), training=True)
+            logits = tf.cast(logits, tf.float32)
+            losses = scoring.cross_entropy(
+                logits, batch["label"], self._config.recipe.label_smoothing
+            )
+            penalties = [tf.cast(penalty, tf.float32) for penalty in state.model.losses]
+            loss = tf.add_n([tf.reduce_mean(losses), *map(tf.reduce_sum, penalties)])
+            loss /= layout.replicas * layout.accumulation_steps
+            if state.guard.scales_loss:
+                loss *= get(state.guard.scale)
+        gradients = tape.gradient(loss, state.optimizer.weights, unconnected_gradients="zero")
+        sums = scoring.score_sums(logits, batch["label"], losses)
+        return [*map(tf.convert_to_tensor, gradients), sums]
+
+    def _add_to_accumulators(self, parts: Parts) -> None:
+        for accumulator, part in zip(self._accumulators, parts, strict=True):
+            variables.add(accumulator, part)
+
+    def _empty_accumulators(self) -> Parts:
+        parts = [get(accumulator) for accumulator in self._accumulators]
+        for accumulator, part in zip(self._accumulators, parts, strict=True):
+            put(accumulator, tf.zeros_like(part))
+        return parts
+
+    def _statistics(self) -> tf.Tensor:
+        # The leading zero gives a network without batch norm something to send.
+        return tf.concat([[0.0], *(tf.reshape(get(v), [-1]) for v in self._state.statistics)], 0)
+
+    @property
+    def _has_copies(self) -> bool:
+        return self._layout.replicas > 1 and not self._central
+
+    def _finish(self, parts: Parts, statistics_before: tf.Tensor | None) -> None:
+        statistics = self._statistics()
+        if self._has_copies:
+            # Averaging batch norm at every step keeps the replicas identical, so that evaluation
+            # and a resumed run see exactly what the checkpoint holds.
+            *parts, statistics = tf.distribute.get_replica_context().all_reduce(
+                "SUM", [*parts, statistics / self._layout.replicas], self._devices.communication
+            )
+        self.update(parts, statistics, statistics_before)
+
+    def _update(self, parts: Parts, statistics: tf.Tensor, before: tf.Tensor | None) -> None:
+        state, guard = self._state, self._state.guard
+        *gradients, sums = parts
+        checked = [sums, statistics, *(gradients if guard.scales_loss else [])]
+        finite = tf.reduce_all([tf.reduce_all(tf.math.is_finite(tensor)) for tensor in checked])
+        if guard.scales_loss:
+            unscale = 1 / get(guard.scale)
+            gradients = [gradient * unscale for gradient in gradients]
+            statistics = tf.where(finite, statistics, before)
+
+        step = get(state.step)
+        rate = learning_rate(self._timeline, step)
+        state.optimizer.apply(gradients, rate, finite if guard.scales_loss else None)
+        if guard.scales_loss or self._has_copies:
+            sizes = [variable.shape.num_elements() for variable in state.statistics]
+            values = tf.split(statistics, [1, *sizes])[1:]
+            for variable, value in zip(state.statistics, values, strict=True):
+                put(variable, tf.reshape(value, variable.shape))
+        variables.add(self._sums, tf.where(finite, sums, 0.0))
+        guard.record(finite, step + 1)
+        put(state.step, step + 1)

@@ -1,0 +1,58 @@
+"""Converts between the epochs that a recipe is stated in and the steps that a run takes."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from trainer.config import Recipe
+from trainer.errors import UsageError
+
+
+@dataclasses.dataclass(frozen=True)
+class Timeline:
+    recipe: Recipe
+    steps_per_epoch: int
+    origin: int = 0
+    """The step at which epoch 0 begins."""
+
+    @classmethod
+    def of(cls, recipe: Recipe, train_images: int) -> Timeline:
+        if recipe.batch_size > train_images:
+            raise UsageError(
+                f"Recipe.batch_size = {recipe.batch_size} is more than the {train_images:,} "
+                "training images. Lower it."
+            )
+        return cls(recipe, train_images // recipe.batch_size)
+
+    @property
+    def total_steps(self) -> int:
+        return max(self.step_at(self.recipe.epochs), 1)
+
+    @property
+    def peak_rate(self) -> float:
+        return self.recipe.learning_rate * self.recipe.batch_size / 256
+
+    @property
+    def decay_epochs(self) -> list[float]:
+        return [self.scaled(epoch) for epoch in self.recipe.decay_epochs]
+
+    def scaled(self, epoch: float) -> float:
+        """An epoch of the recipe at its reference length, moved to this run's length."""
+        return epoch * self.recipe.epochs / self.recipe.reference_epochs
+
+    def step_at(self, epoch: float) -> int:
+        return self.origin + round(epoch * self.steps_per_epoch)
+
+    def epoch_at(self, step: int) -> float:
+        return (step - self.origin) / self.steps_per_epoch
+
+    def next_epoch_end(self, step: int) -> int:
+        return min(self.step_at(int(self.epoch_at(step)) + 1), self.total_steps)
+
+    def ends_epoch(self, step: int) -> bool:
+        return step >= self.total_steps or (step > self.origin and self.epoch_at(step).is_integer())
+
+    def continuing(self, step: int, origin: int, steps_per_epoch: int) -> Timeline:
+        """Keeps a saved run's step and epoch, even if an epoch now has another length."""
+        epoch = (step - origin) / steps_per_epoch
+        return dataclasses.replace(self, origin=step - round(epoch * self.steps_per_epoch))
