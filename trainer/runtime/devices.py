@@ -21,6 +21,7 @@ from trainer.runtime.tpu import Tpu
 # Gradients travel in a few large packs rather than in 161 small tensors.
 _PACKS = 2
 _BYTES_PER_PACK = 32 * 2**20
+_SECONDS_TO_REGISTER = 60
 
 
 class Devices:
@@ -109,13 +110,17 @@ class Devices:
                 "TensorFlow has already started in this process, and can join a cluster only "
                 "before that. Run each multi-worker job in a new process."
             )
+        timeout = self._runtime.worker_timeout_seconds
         # Left alone, TensorFlow aborts the process 10 s after a missed heartbeat, without naming
         # the worker. `Peers` does the watching instead.
         context.context().configure_coordination_service(
             "standalone",
             service_leader="/job:worker/replica:0/task:0",
             enable_health_check=False,
-            heartbeat_timeout_in_ms=round(self._runtime.worker_timeout_seconds * 4000),
+            # The wait to register holds the GIL, so `Peers` cannot end it. All have just been
+            # heard from, so it can be short.
+            cluster_register_timeout_in_ms=round(min(timeout, _SECONDS_TO_REGISTER) * 1000),
+            heartbeat_timeout_in_ms=round(timeout * 4000),
             coordinated_jobs=[
                 coordination_config_pb2.CoordinatedJob(name="worker", num_tasks=self.cluster.size)
             ],

@@ -111,7 +111,7 @@ class Peers:
         return values
 
     def require_same(self, facts: dict[str, Any], remedy: str) -> None:
-        chief, *others = self.exchange(facts)
+        chief, *others = self.exchange(json.loads(json.dumps(facts)))
         differences = [
             f"{key} is {chief.get(key)!r} on {self._name(0)} and {theirs.get(key)!r} on "
             + self._name(index)

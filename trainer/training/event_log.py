@@ -39,7 +39,7 @@ class EventLog:
         summary = summary_pb2.Summary()
         for tag, value in values.items():
             if value is not None:
-                summary.value.add(tag=tag, simple_value=value)
+                summary.value.add(tag=tag, simple_value=float(value))
         self._add(step=step, summary=summary)
 
     def text(self, step: int, tag: str, markdown: str) -> None:

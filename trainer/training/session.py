@@ -123,12 +123,12 @@ def load_checkpoint(trained: TrainedModel) -> Checkpoint:
 
 def _open_devices(job: Job) -> Devices:
     devices = Devices(job.config.runtime, job.peers.cluster)
-    job.peers.require_same(
-        dataclasses.asdict(devices.choices), "Use machines of one kind, or set these in Runtime."
-    )
-    # Before any other operation, which would start TensorFlow without its cluster.
-    if job.peers.cluster.addresses:
-        devices.strategy  # noqa: B018
+    with job.stop.held_back():
+        remedy = "Use machines of one kind, or set these in Runtime."
+        job.peers.require_same(dataclasses.asdict(devices.choices), remedy)
+        # Before any other operation, which would start TensorFlow without its cluster.
+        if job.peers.cluster.addresses:
+            devices.strategy  # noqa: B018
     return devices
 
 

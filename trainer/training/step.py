@@ -30,7 +30,11 @@ Parts = list[tf.Tensor]
 def compiled(function: Callable[..., Any], devices: Devices) -> Callable[..., Any]:
     # TPUStrategy compiles all that it runs by itself.
     by_us = devices.choices.xla and devices.choices.strategy != "tpu"
-    return tf.function(function, jit_compile=True) if by_us else function
+    if not by_us:
+        return function
+    program = tf.function(function, jit_compile=True)
+    # Given a bare tf.function, MirroredStrategy would compile all replicas into one program.
+    return lambda *arguments: program(*arguments)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,0 +1,61 @@
+import logging
+import os
+import sys
+
+import hypothesis
+import pytest
+
+from trainer.runtime.process import prepare_process
+
+# No test may reach a cloud, or its metadata server, even by mistake.
+for name in [name for name in os.environ if name.startswith(("AWS_", "AIP_", "TPU_", "SM_"))]:
+    del os.environ[name]
+os.environ.pop("TF_CONFIG", None)
+os.environ |= {"AWS_EC2_METADATA_DISABLED": "true", "NO_GCE_CHECK": "true"}
+os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
+prepare_process()
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    # Devices can only be added before TensorFlow starts, and all tests share the process.
+    import tensorflow as tf
+
+    cpu = tf.config.list_physical_devices("CPU")[0]
+    tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 4)
+    tf.zeros(1)
+
+
+@pytest.fixture(autouse=True)
+def isolated(tmp_path_factory, monkeypatch, caplog):
+    monkeypatch.setenv("RESNET_TRAINER_CACHE", str(tmp_path_factory.mktemp("cache")))
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    caplog.set_level(logging.INFO, "trainer")
+
+
+@pytest.fixture(scope="session")
+def folders(tmp_path_factory):
+    """48 training and 37 validation images in three class folders."""
+    from tests.support import data
+
+    return data.class_folders(tmp_path_factory.mktemp("folders"))
+
+
+@pytest.fixture(scope="session")
+def shards(tmp_path_factory):
+    """The same images in uneven TFRecord shards."""
+    from tests.support import data
+
+    return data.classic_shards(tmp_path_factory.mktemp("shards"))
+
+
+@pytest.fixture
+def processes():
+    """Starts the command in real processes, and ends those that a test leaves running."""
+    from tests.support.processes import Processes
+
+    started = Processes()
+    yield started
+    started.end_all()

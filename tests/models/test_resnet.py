@@ -1,0 +1,95 @@
+import numpy as np
+import pytest
+import tensorflow as tf
+import tf_keras as keras
+
+from trainer.config import Config, Model
+from trainer.errors import UsageError
+from trainer.models.factory import build_model
+from trainer.models.footprint import measure
+
+
+def build(precision="float32", **model):
+    return build_model(Config(model=Model(**model)), 1000, precision)
+
+
+# Parameters and multiply-adds as torchvision's documentation gives them.
+@pytest.mark.parametrize(
+    ("name", "parameters", "giga_multiply_adds"),
+    [
+        ("resnet18", 11_689_512, 1.81),
+        ("resnet34", 21_797_672, 3.66),
+        ("resnet50", 25_557_032, 4.09),
+        pytest.param("resnet101", 44_549_160, 7.80, marks=pytest.mark.slow),
+        ("resnet152", 60_192_808, 11.51),
+    ],
+)
+def test_size(name, parameters, giga_multiply_adds):
+    footprint = measure(build(name=name), 224)
+    assert footprint.parameters == parameters
+    assert round(footprint.forward_flops / 2e9, 2) == giga_multiply_adds
+
+
+def test_v1_strides_earlier_and_logits_stay_float32():
+    model = build("mixed_float16", version="v1")
+    footprint = measure(model, 224)
+    assert (footprint.parameters, round(footprint.forward_flops / 2e9, 2)) == (25_557_032, 3.86)
+    assert model.output.dtype == tf.float32
+    zeros = [v.name for v in model.variables if "gamma" in v.name and not v.numpy().any()]
+    assert len(zeros) == 16 and all("bn3" in name for name in zeros)
+
+
+def test_agrees_with_model_garden():
+    from official.vision.modeling.backbones import resnet as garden
+    from official.vision.modeling.layers import nn_blocks
+
+    ours = build(zero_gamma=False)
+    random = np.random.default_rng(0)
+    for variable in ours.variables:
+        if variable.shape.rank == 1:
+            low = 0.5 if "gamma" in variable.name or "variance" in variable.name else -0.1
+            variable.assign(random.uniform(low, low + 0.3, variable.shape))
+
+    theirs = garden.ResNet(50, norm_epsilon=1e-5)
+    stem = [layer for layer in theirs.layers if layer.weights][:2]
+    pairs = list(zip(stem, ["conv1", "bn1"], strict=True))
+    blocks = [layer for layer in theirs.layers if isinstance(layer, nn_blocks.BottleneckBlock)]
+    names = [f"layer{stage + 1}.{i}" for stage, n in enumerate([3, 4, 6, 3]) for i in range(n)]
+    for block, name in zip(blocks, names, strict=True):
+        for n in "123":
+            pairs += [(getattr(block, f"_conv{n}"), f"{name}.conv{n}")]
+            pairs += [(getattr(block, f"_norm{n}"), f"{name}.bn{n}")]
+        if name.endswith(".0"):
+            pairs += [(block._shortcut, f"{name}.downsample.0")]
+            pairs += [(block._norm0, f"{name}.downsample.1")]
+    for layer, name in pairs:
+        layer.set_weights(ours.get_layer(name).get_weights())
+
+    # At 32n + 1 pixels every strided layer sees an odd size, where SAME padding is symmetric.
+    images = random.normal(size=(2, 65, 65, 3)).astype(np.float32)
+    for training in (False, True):
+        features = tf.reduce_mean(theirs(images, training=training)["5"], [1, 2])
+        expected = ours.get_layer("fc")(features).numpy()
+        assert expected.std() > 0.01
+        np.testing.assert_allclose(
+            ours(images, training=training), expected, atol=1e-3 * expected.std()
+        )
+
+
+@pytest.mark.parametrize(
+    ("builder", "message"),
+    [
+        (lambda num_classes: "a model", "must return a tf_keras.Model"),
+        (lambda: None, "called with num_classes=1000"),
+        (lambda num_classes: keras.Sequential([keras.layers.Flatten()]), "Dense.num_classes"),
+        (
+            lambda num_classes: keras.Sequential(
+                [keras.layers.GlobalMaxPool2D(), keras.layers.Dense(num_classes, "softmax")]
+            ),
+            "Remove its softmax",
+        ),
+    ],
+)
+def test_a_users_model_is_checked(builder, message):
+    with pytest.raises(UsageError, match=message):
+        build(builder=builder)

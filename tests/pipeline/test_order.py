@@ -1,0 +1,151 @@
+import collections
+import io
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from PIL import Image
+
+from tests.support import data
+from trainer.config import Input
+from trainer.datasets.discovery import discover
+from trainer.datasets.image_set import CLASSIC_KEYS, FileSplit, RecordSplit
+from trainer.datasets.source import Request
+from trainer.pipeline import batches, order, transforms
+
+
+def numbered_shards(folder, counts):
+    ends = np.cumsum(counts)
+    for shard, end in enumerate(ends):
+        numbers = range(end - counts[shard], end)
+        data.write_records(folder / str(shard), (str(number).encode() for number in numbers))
+    return RecordSplit(str(folder), list(map(str, range(len(counts)))), counts, CLASSIC_KEYS, [0])
+
+
+def read(split, steps, batch, rows=None, first_step=0, seed=0, buffer=16):
+    stream = order.Stream(seed, batch, rows or range(batch), first_step, buffer)
+    items = (order.file_order if isinstance(split, FileSplit) else order.record_order)(
+        split, stream
+    )
+    return (
+        next(items.batch(steps * len(stream.rows)).as_numpy_iterator())
+        .astype(int)
+        .reshape(steps, -1)
+    )
+
+
+@settings(max_examples=8)
+@given(
+    counts=st.lists(st.integers(0, 25), min_size=1, max_size=4).filter(lambda c: sum(c) >= 12),
+    layout=st.sampled_from([(6, 2), (6, 3), (12, 2), (5, 1), (4, 2)]),
+    first_step=st.integers(0, 30),
+    in_files=st.booleans(),
+)
+def test_the_stream_depends_only_on_seed_and_step(
+    tmp_path_factory, counts, layout, first_step, in_files
+):
+    (batch, workers), total = layout, sum(counts)
+    split = numbered_shards(tmp_path_factory.mktemp("order"), counts)
+    if in_files:
+        split = FileSplit("", ["name"] * total, np.zeros(total, np.int32))
+    per_epoch = total // batch
+    whole = read(split, 30 + 3 * per_epoch, batch)
+
+    for epoch in whole[: 3 * per_epoch].reshape(3, -1):
+        assert len(set(epoch)) == per_epoch * batch
+    parts = [
+        read(split, 2 * per_epoch, batch, batches.share(batch, worker, workers), first_step)
+        for worker in range(workers)
+    ]
+    np.testing.assert_array_equal(np.hstack(parts), whole[first_step : first_step + 2 * per_epoch])
+
+
+def test_epochs_and_seeds_differ_and_no_image_is_always_left_over(tmp_path):
+    split = numbered_shards(tmp_path, [23])
+    epochs = read(split, 2 * 40, batch=10).reshape(40, 20)
+    assert len({tuple(epoch) for epoch in epochs}) == 40
+    assert min(collections.Counter(epochs.ravel())[image] for image in range(23)) >= 25
+    assert not np.array_equal(read(split, 2, batch=10, seed=1).ravel(), epochs[0])
+
+
+def test_a_resumed_worker_needs_only_its_own_remaining_shards(tmp_path):
+    split = numbered_shards(tmp_path, [10] * 100)
+    needed = read(split, 25, batch=4, first_step=225, rows=range(2, 4))
+    # Lanes read ahead into the next epoch, but a failure there shows only when it is reached.
+    nearby = read(split, 25 + 4, batch=4, first_step=221, rows=range(2, 4))
+    kept = set(nearby.ravel() // 10)
+    assert len(kept) <= 10
+    for shard in set(range(100)) - kept:
+        (tmp_path / str(shard)).unlink()
+    np.testing.assert_array_equal(
+        read(split, 25, batch=4, first_step=225, rows=range(2, 4)), needed
+    )
+
+
+def test_resuming_decodes_no_skipped_image(tmp_path):
+    data.write_folders(tmp_path, {"train": data.pictures(12, 0)})
+    split = discover(str(tmp_path)).index(Request()).splits["train"]
+
+    def batch_at(step):
+        stream = order.Stream(0, 4, range(4), step, 16)
+        return next(batches.training_batches(split, stream, Input(), 16, 4).as_numpy_iterator())
+
+    expected = batch_at(2)
+    for index in read(split, 2, batch=4).ravel():
+        (tmp_path / "train" / split.names[index]).write_bytes(b"damaged")
+    np.testing.assert_equal(batch_at(2), expected)
+
+
+@pytest.mark.parametrize("source", ["folders", "shards"])
+def test_pipelines_suit_a_tpu_pod(request, source):
+    splits = discover(str(request.getfixturevalue(source))).index(Request()).splits
+    stream = order.Stream(0, 8, range(8), 0, 16)
+    for dataset in (
+        batches.training_batches(splits["train"], stream, Input(), 224, 4),
+        batches.validation_batches(splits["validation"], range(37), Input(), 4),
+    ):
+        assert dataset.element_spec == {
+            "image": tf.TensorSpec((4, 224, 224, 3), tf.uint8),
+            "label": tf.TensorSpec((4,), tf.int32),
+        }
+        assert dataset.cardinality() == tf.data.INFINITE_CARDINALITY
+        graph = tf.compat.v1.GraphDef.FromString(dataset._as_serialized_graph().numpy())
+        nodes = [*graph.node, *(node for f in graph.library.function for node in f.node_def)]
+        assert "DecodeAndCropJpeg" in {node.op for node in nodes}
+        assert not [node.op for node in nodes if "PyFunc" in node.op or "Generator" in node.op]
+
+
+def gradient_picture(height, width):
+    """Red tells a pixel's column and green its row."""
+    rows, columns = np.mgrid[:height, :width]
+    pixels = np.stack([columns * 255 / (width - 1), rows * 255 / (height - 1), 0 * rows], -1)
+    return pixels.round().astype(np.uint8)
+
+
+def test_crops_and_flips_have_the_recipes_distribution(tmp_path):
+    data.write(tmp_path / "train/a/0.jpg", data.encode(gradient_picture(200, 200), quality=98))
+    split = discover(str(tmp_path)).index(Request()).splits["train"]
+    stream = order.Stream(0, 1, range(1), 0, 16)
+    images = next(iter(batches.training_batches(split, stream, Input(), 32, 1000)))["image"]
+    images = images.numpy().astype(float) / 255
+    widths = (images[:, :, -1, 0] - images[:, :, 0, 0]).mean(1) * 32 / 31
+    heights = (images[:, -1, :, 1] - images[:, 0, :, 1]).mean(1) * 32 / 31
+    areas, ratios = abs(widths) * heights, abs(widths) / heights
+    assert 0.45 < np.mean(widths < 0) < 0.55
+    assert 0.09 < areas.min() < 0.12, "a crop must cover a tenth"
+    assert 0.9 < areas.max() < 1.02
+    assert 0.72 < ratios.min() < 0.78 and 1.28 < ratios.max() < 1.38
+    assert abs(np.corrcoef(areas, widths < 0)[0, 1]) < 0.1
+
+
+@pytest.mark.parametrize("format", ["JPEG", "PNG"])
+@pytest.mark.parametrize("method", ["bilinear", "bicubic"])
+def test_evaluation_crop_equals_pillows(format, method):
+    encoded = data.encode(gradient_picture(160, 240), format)
+    ours = transforms.evaluation_image(encoded, Input(image_size=200, resize_method=method))
+    crop = Image.open(io.BytesIO(encoded)).crop((50, 10, 190, 150))
+    expected = np.asarray(crop.resize((200, 200), Image.Resampling[method.upper()]), int)
+    assert np.abs(ours.numpy() - expected).max() <= 2
+    assert abs(np.mean(ours.numpy() - expected)) < 0.1

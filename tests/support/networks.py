@@ -1,0 +1,61 @@
+"""Networks small enough for tests, bound from gin as a user's would be."""
+
+import gin
+import numpy as np
+import tensorflow as tf
+import tf_keras as keras
+from tf_keras import layers
+
+
+@gin.configurable
+def tiny(num_classes, width=4):
+    return keras.Sequential(
+        [
+            layers.Conv2D(width, 3, use_bias=False, name="conv"),
+            layers.BatchNormalization(momentum=0.5, name="bn"),
+            layers.ReLU(),
+            layers.GlobalAveragePooling2D(),
+            layers.Dense(num_classes, name="fc"),
+        ]
+    )
+
+
+def perceptron_weights(num_classes):
+    random = np.random.default_rng(7)
+    shapes = [(3, 5), (5,), (5, num_classes), (num_classes,)]
+    return [random.normal(0, 0.5, shape).astype(np.float32) for shape in shapes]
+
+
+def perceptron(num_classes):
+    """No batch norm, and simple enough to differentiate by hand."""
+    w1, b1, w2, b2 = map(keras.initializers.Constant, perceptron_weights(num_classes))
+    return keras.Sequential(
+        [
+            layers.GlobalAveragePooling2D(),
+            layers.Dense(5, "tanh", kernel_initializer=w1, bias_initializer=b1, name="hidden"),
+            layers.Dense(num_classes, kernel_initializer=w2, bias_initializer=b2, name="fc"),
+        ]
+    )
+
+
+def poisoned(num_classes):
+    """`tiny`, except that a white image overflows."""
+
+    def overflow_if_white(images):
+        white = tf.reduce_min(images, [1, 2, 3], keepdims=True) > 2
+        return tf.where(white, tf.constant(np.inf, images.dtype), images)
+
+    return keras.Sequential([layers.Lambda(overflow_if_white), *tiny(num_classes).layers])
+
+
+def greedy(num_classes):
+    """Asks for more memory than any machine has, once it trains."""
+
+    class Greedy(layers.Layer):
+        def call(self, images, training=False):
+            if not training:
+                return images
+            huge = tf.random.uniform([2**24, 2**24 + tf.cast(images[0, 0, 0, 0], tf.int32)])
+            return images + tf.reduce_sum(huge)
+
+    return keras.Sequential([Greedy(), *tiny(num_classes).layers])

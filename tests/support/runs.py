@@ -1,0 +1,63 @@
+"""Short runs in the test's own process."""
+
+import json
+from pathlib import Path
+
+import tensorflow as tf
+
+import trainer
+
+SMALL = {
+    "Input.image_size": 16,
+    "Recipe.batch_size": 8,
+    "Recipe.epochs": 2,
+    "Recipe.warmup_epochs": 0.5,
+    "Recipe.learning_rate": 3.2,
+    "Recipe.schedule": "cosine",
+}
+
+
+def bindings(data_dir, model_dir, settings=None, network="tiny"):
+    paths = {"Input.data_dir": data_dir, "Run.model_dir": model_dir}
+    values = SMALL | {key: str(path) for key, path in paths.items() if path} | (settings or {})
+    builder = [f"Model.builder = @tests.support.networks.{network}"] if network else []
+    return builder + [f"{key} = {value!r}" for key, value in values.items()]
+
+
+def config(*arguments, **options):
+    return trainer.load_config([], bindings(*arguments, **options))
+
+
+def train(*arguments, **options):
+    return trainer.train(config(*arguments, **options))
+
+
+def read_json(path):
+    return json.loads(Path(path).read_text())
+
+
+def history(model_dir):
+    return read_json(model_dir / "history.json")["epochs"]
+
+
+def checkpoint_steps(model_dir):
+    return sorted(int(path.stem[5:]) for path in (model_dir / "checkpoints").glob("ckpt-*.json"))
+
+
+def tensors(model_dir, step=None):
+    """Through TensorFlow's own reader."""
+    folder = model_dir / "checkpoints"
+    prefix = tf.train.latest_checkpoint(folder) if step is None else f"{folder}/ckpt-{step:08}"
+    reader = tf.train.load_checkpoint(prefix)
+    return {name: reader.get_tensor(name) for name in reader.get_variable_to_shape_map()}
+
+
+def curves(model_dir, run):
+    """Every scalar in the event files, unfiltered, as tag: [(step, value)]."""
+    found = {}
+    for path in sorted((model_dir / "tensorboard" / run).glob("events.*")):
+        for event in tf.compat.v1.train.summary_iterator(str(path)):
+            for value in event.summary.value:
+                if value.HasField("simple_value"):
+                    found.setdefault(value.tag, []).append((event.step, value.simple_value))
+    return found
