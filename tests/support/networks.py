@@ -31,7 +31,7 @@ def perceptron(num_classes):
     w1, b1, w2, b2 = map(keras.initializers.Constant, perceptron_weights(num_classes))
     return keras.Sequential(
         [
-            layers.GlobalAveragePooling2D(),
+            layers.GlobalMaxPool2D(),
             layers.Dense(5, "tanh", kernel_initializer=w1, bias_initializer=b1, name="hidden"),
             layers.Dense(num_classes, kernel_initializer=w2, bias_initializer=b2, name="fc"),
         ]

@@ -8,7 +8,7 @@ import os
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.compiler.xla.tsl.protobuf import coordination_config_pb2
+from tensorflow.python.distribute.collective_all_reduce_strategy import CollectiveAllReduceExtended
 from tensorflow.python.eager import context
 
 from trainer.config import Runtime
@@ -21,7 +21,6 @@ from trainer.runtime.tpu import Tpu
 # Gradients travel in a few large packs rather than in 161 small tensors.
 _PACKS = 2
 _BYTES_PER_PACK = 32 * 2**20
-_SECONDS_TO_REGISTER = 60
 
 
 class Devices:
@@ -39,7 +38,6 @@ class Devices:
 
     @functools.cached_property
     def strategy(self) -> Any:
-        """In a cluster, the first use waits for the other workers."""
         count, name = self.choices.local_devices, self.choices.strategy
         if self._tpu:
             return self._tpu.strategy(count)
@@ -110,21 +108,10 @@ class Devices:
                 "TensorFlow has already started in this process, and can join a cluster only "
                 "before that. Run each multi-worker job in a new process."
             )
-        timeout = self._runtime.worker_timeout_seconds
-        # Left alone, TensorFlow aborts the process 10 s after a missed heartbeat, without naming
-        # the worker. `Peers` does the watching instead.
-        context.context().configure_coordination_service(
-            "standalone",
-            service_leader="/job:worker/replica:0/task:0",
-            enable_health_check=False,
-            # The wait to register holds the GIL, so `Peers` cannot end it. All have just been
-            # heard from, so it can be short.
-            cluster_register_timeout_in_ms=round(min(timeout, _SECONDS_TO_REGISTER) * 1000),
-            heartbeat_timeout_in_ms=round(timeout * 4000),
-            coordinated_jobs=[
-                coordination_config_pb2.CoordinatedJob(name="worker", num_tasks=self.cluster.size)
-            ],
-        )
+        # TensorFlow's coordination service takes over SIGTERM, waits for an absent worker for ever
+        # while holding the GIL, and aborts without naming a lost one. `Peers` does its job.
+        context.context().configure_coordination_service(service_type="")
+        CollectiveAllReduceExtended._enable_check_health = False
         resolver = tf.distribute.cluster_resolver.SimpleClusterResolver(
             tf.train.ClusterSpec({"worker": list(self.cluster.addresses)}),
             task_type="worker",

@@ -30,16 +30,6 @@ class StopRequest:
         self._deferred = True
         self.check()
 
-    @contextmanager
-    def held_back(self) -> Iterator[None]:
-        """For a stretch that other workers could not be called out of."""
-        self._deferred = True
-        try:
-            yield
-        finally:
-            self._deferred = False
-        self.check()
-
     def check(self) -> None:
         if self.signal:
             raise Stopped(self.signal)

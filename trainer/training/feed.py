@@ -19,6 +19,18 @@ from trainer.training.plan import BatchLayout
 _SAMPLE_IMAGES = 32
 
 
+def noise(strategy: Any, replica_batch: int, image_size: int) -> Any:
+    """Batches that a compiled loop cannot tell from real ones."""
+
+    def host_batches(_host: int, _hosts: int) -> tf.data.Dataset:
+        shape = (replica_batch, image_size, image_size, 3)
+        pixels = tf.cast(tf.random.stateless_uniform(shape, (0, 0), 0, 256, tf.int32), tf.uint8)
+        batch = {"image": pixels, "label": tf.zeros(replica_batch, tf.int32)}
+        return tf.data.Dataset.from_tensors(batch).repeat()
+
+    return iter(batches.distribute(strategy, host_batches))
+
+
 class Feed:
     def __init__(self, config: Config, strategy: Any, split: Split, layout: BatchLayout) -> None:
         self._config, self._strategy, self._split, self._layout = config, strategy, split, layout
@@ -30,17 +42,6 @@ class Feed:
         def host_batches(host: int, hosts: int) -> tf.data.Dataset:
             self._rows.append(batches.share(self._layout.global_batch, host, hosts))
             return self._batches(self._rows[-1], first_step, image_size, self._layout.replica_batch)
-
-        return iter(batches.distribute(self._strategy, host_batches))
-
-    def noise(self, image_size: int) -> Any:
-        """Batches that a compiled loop cannot tell from real ones."""
-        shape = (self._layout.replica_batch, image_size, image_size, 3)
-
-        def host_batches(_host: int, _hosts: int) -> tf.data.Dataset:
-            pixels = tf.random.stateless_uniform(shape[1:], (0, 0), 0, 256, tf.int32)
-            example = {"image": tf.cast(pixels, tf.uint8), "label": tf.constant(0)}
-            return tf.data.Dataset.from_tensors(example).repeat().batch(shape[0], True).repeat()
 
         return iter(batches.distribute(self._strategy, host_batches))
 

@@ -20,7 +20,7 @@ from trainer.training import continuity
 from trainer.training.checkpoints import Checkpoint, Checkpoints
 from trainer.training.evaluation import Evaluator
 from trainer.training.failures import out_of_memory_explained
-from trainer.training.feed import Feed
+from trainer.training.feed import Feed, noise
 from trainer.training.job import Job
 from trainer.training.journal import Journal
 from trainer.training.ledger import Ledger
@@ -74,7 +74,7 @@ def train(job: Job, folder: RunFolder, lock: FolderLock) -> tuple[dict[str, Any]
             journal,
         )
         log.info("Compiling, and trying a training step, an evaluation batch and a save.")
-        loop.train_step.rehearse(loop.feed.noise(config.input.image_size))
+        loop.train_step.rehearse(noise(devices.strategy, replica_batch, config.input.image_size))
         loop.evaluator.rehearse()
         summary = _run(job, loop, devices, folder, is_new)
     stopped = loop.pacer.signal if summary.status == "stopped" else None
@@ -123,12 +123,12 @@ def load_checkpoint(trained: TrainedModel) -> Checkpoint:
 
 def _open_devices(job: Job) -> Devices:
     devices = Devices(job.config.runtime, job.peers.cluster)
-    with job.stop.held_back():
-        remedy = "Use machines of one kind, or set these in Runtime."
-        job.peers.require_same(dataclasses.asdict(devices.choices), remedy)
+    if job.peers.cluster.addresses:
         # Before any other operation, which would start TensorFlow without its cluster.
-        if job.peers.cluster.addresses:
-            devices.strategy  # noqa: B018
+        devices.strategy  # noqa: B018
+    # This also waits until every worker's TensorFlow is listening.
+    remedy = "Use machines of one kind, or set these in Runtime."
+    job.peers.require_same(dataclasses.asdict(devices.choices), remedy)
     return devices
 
 
