@@ -18,7 +18,7 @@ from trainer.cli.main import main
         ("train --data-dir {data}", "Pass --model_dir"),
         ("train --data_dir {tmp}/nowhere --model_dir {tmp}/run", "There is no folder"),
         ("train --data_dir {tmp} --model_dir {tmp}/run", "is empty"),
-        ("train --data_dir {data} --model_dir /dev/null/run", "Cannot write to the run folder"),
+        ("train --data_dir {data} --model_dir /dev/null/run", "Cannot write to /dev/null/run"),
         ("train --data_dir {data} --dry-run", "1024 is more than the 48 training images"),
         ("train --gin_params Runtime.num_devices=3", "does not divide among 3 replicas"),
         ("train --gin_bindings=Recipe.epoks=3", "Did you mean Recipe.epochs?"),

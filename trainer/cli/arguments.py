@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import trainer
@@ -15,6 +15,8 @@ SETTING_OF_FLAG = {
     "model_dir": "Run.model_dir",
     "allow_changes": "Run.allow_changes",
     "checkpoint": "Run.checkpoint",
+    "holdout_fraction": "Input.holdout_fraction",
+    "skip_damaged": "Input.skip_damaged",
 }
 _HELP = {
     "data_dir": "the data set, in any form that docs/data.md lists",
@@ -54,6 +56,28 @@ def _gin(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def _holdout(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--holdout_fraction",
+        type=float,
+        metavar="SHARE",
+        help="for class folders with no validation split: the share of each class to hold out",
+    )
+
+
+def _skip_damaged(parser: argparse.ArgumentParser, what: str) -> None:
+    parser.add_argument("--skip_damaged", action="store_const", const=True, help=what)
+
+
+def _at_least(lowest: int) -> Callable[[str], int]:
+    def whole_number(text: str) -> int:
+        if not lowest <= int(text) < 2**31:
+            raise argparse.ArgumentTypeError(f"it must be at least {lowest}, and below 2^31")
+        return int(text)
+
+    return whole_number
+
+
 def _trained_model(parser: argparse.ArgumentParser) -> None:
     _paths(parser, "model_dir")
     parser.add_argument(
@@ -65,6 +89,8 @@ def _train(parser: argparse.ArgumentParser) -> None:
     """Train a model, or continue the run in --model_dir."""
     _paths(parser, "data_dir", "model_dir")
     _gin(parser)
+    _holdout(parser)
+    _skip_damaged(parser, "count and pass over training images that cannot be decoded")
     parser.add_argument("--dry_run", action="store_true", help="print the plan and stop")
     parser.add_argument(
         "--allow_changes",
@@ -81,7 +107,29 @@ def _evaluate(parser: argparse.ArgumentParser) -> None:
     _gin(parser)
 
 
-_COMMANDS = [_train, _evaluate]
+def _prepare(parser: argparse.ArgumentParser) -> None:
+    """Convert a data set into shuffled TFRecord shards."""
+    parser.add_argument("source", metavar="SOURCE", help=_HELP["data_dir"] + ", or `imagenette`")
+    parser.add_argument("destination", metavar="DEST", help="a new or empty folder")
+    parser.add_argument("--seed", type=_at_least(0), default=0, help="of the shuffle (default: 0)")
+    parser.add_argument(
+        "--short_side", type=_at_least(1), metavar="PIXELS", help="shrink larger images to this"
+    )
+    parser.add_argument("--url", help="a mirror to download imagenette from")
+    _holdout(parser)
+    _skip_damaged(parser, "leave out damaged images, and list them")
+    _gin(parser)
+
+
+def _verify(parser: argparse.ArgumentParser) -> None:
+    """Read every image of a data set, and report what would make training go wrong."""
+    _paths(parser, "data_dir")
+    parser.add_argument("--contact_sheet", metavar="FILE.png", help="draw some labelled images")
+    _holdout(parser)
+    _gin(parser)
+
+
+_COMMANDS = [_train, _evaluate, _prepare, _verify]
 
 
 def parse(words: Sequence[str]) -> argparse.Namespace:

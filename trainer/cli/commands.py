@@ -17,6 +17,8 @@ from trainer.monitor import Monitor, format_duration
 if TYPE_CHECKING:
     from trainer.config import Config
 
+_CLASSES_LISTED = 20
+
 
 @dataclasses.dataclass(frozen=True)
 class Outcome:
@@ -68,3 +70,37 @@ def evaluate(arguments: Namespace, monitor: Monitor) -> Outcome:
 
     result = launch.evaluate(config, monitor)
     return Outcome(result, _accuracy(result))
+
+
+def prepare(arguments: Namespace, monitor: Monitor) -> Outcome:
+    config = _config(arguments)
+    from trainer.datasets.prepare import job
+
+    options = job.Options(arguments.seed, arguments.short_side, arguments.url, config.input)
+    result = job.prepare(arguments.source, arguments.destination, options, monitor)
+    lines = [
+        f"{name}: {split['images']:,} images in {split['shards']:,} shards"
+        + (f", {split['skipped']:,} damaged ones left out" if split["skipped"] else "")
+        for name, split in result["splits"].items()
+    ]
+    lines.append(f"{len(result['classes']):,} classes, {result['bytes'] / 1e9:,.2f} GB")
+    lines.append(f"Use it with --data_dir {shlex.quote(result['destination'])}")
+    return Outcome(result, "\n".join(lines))
+
+
+def verify(arguments: Namespace, monitor: Monitor) -> Outcome:
+    config = _config(arguments)
+    from trainer.datasets.verify import verify
+
+    result = verify(config.input, monitor, arguments.contact_sheet)
+    lines = [f"{result['form']}, {len(result['classes']):,} classes"] if result["form"] else []
+    for name, split in result["splits"].items():
+        counts = split["per_class"]
+        if len(counts) > _CLASSES_LISTED:
+            each = f"{min(counts.values()):,} to {max(counts.values()):,} a class; --json lists all"
+        else:
+            each = ", ".join(f"{name} {count:,}" for name, count in counts.items())
+        lines += [f"{name}: {split['images']:,} images ({each})"] if counts else []
+    lines += [f"Warning: {warning}" for warning in result["warnings"]]
+    lines += [f"Problem: {problem}" for problem in result["problems"]] or ["No problems found."]
+    return Outcome(result, "\n".join(lines), 2 if result["problems"] else 0)

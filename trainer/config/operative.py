@@ -17,6 +17,7 @@ _PER_MACHINE = {
     "Input.validation_images",
     "Input.num_classes",
     "Input.scan",
+    "Input.skip_damaged",
     "Input.threads",
     "Input.read_parallelism",
     "Input.prefetch",

@@ -85,6 +85,8 @@ class Input:
     num_classes: Count | None = None
     label_base: Literal[0, 1] | None = None
     scan: bool = False
+    holdout_fraction: Annotated[float, Field(gt=0, lt=1)] | None = None
+    skip_damaged: bool = False
     threads: Count | Auto = "auto"
     read_parallelism: Count | Auto = "auto"
     prefetch: Count | Auto = "auto"

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import csv
+import dataclasses
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
+from trainer.config import Input
 from trainer.errors import UsageError, some_of
 from trainer.storage.shipped import DATA_DIR
 
 IMAGENET_IMAGES = {"train": 1_281_167, "validation": 50_000}
+_MAX_CLASSES = 1_000_000
 
 
 @functools.cache
@@ -36,21 +39,74 @@ def in_label_order(names: Iterable[str]) -> list[str]:
     return sorted(unique, key=int) if are_numbers(unique) else unique
 
 
-def unnamed_classes(count: int) -> list[str]:
-    """Names for labels that came without any. A thousand of them are taken for ImageNet's."""
-    return imagenet_classes() if count == 1000 else [str(label) for label in range(count)]
+@dataclasses.dataclass(frozen=True)
+class Naming:
+    classes: list[str]
+    label_map: list[int]
+    """The class of each stored label; -1 for one that must not occur."""
+    numbered: bool = False
+    """Whether the source gave numbers only."""
+
+    def per_class(self, per_label: Mapping[int, int]) -> list[int]:
+        by_class = {self.label_map[label]: count for label, count in per_label.items()}
+        return [by_class.get(index, 0) for index in range(len(self.classes))]
 
 
-def labels_in(model_classes: Sequence[str], data_classes: Sequence[str]) -> list[int]:
+def name_labels(
+    root: str,
+    stored: Iterable[int],
+    options: Input,
+    base: int,
+    names: Mapping[int, str] | None = None,
+    of_imagenet: bool = False,
+) -> Naming:
+    """Classes for stored labels, so that a subset is numbered as its class folders would be.
+
+    `base` is the format's own, and `names` are by stored label.
+    """
+    labels, base = sorted(stored), base if options.label_base is None else options.label_base
+    if not labels:
+        return Naming([], [])
+    if labels[0] < base:
+        hint = "If they count from 0, set Input.label_base = 0."
+        raise UsageError(
+            f"{root} holds the label {labels[0]}, but labels in this format start at {base}. "
+            + (hint if labels[0] == 0 else "Remove the images that have no label.")
+        )
+    span = labels[-1] + 1 - base
+    count = options.num_classes or (1000 if of_imagenet else _MAX_CLASSES)
+    if not (names and set(labels) <= set(names)):
+        if span > count:
+            raise UsageError(
+                f"{root} holds the label {labels[-1]}, which is out of range for {count:,} classes "
+                f"counted from {base}. Correct Input.num_classes or Input.label_base."
+            )
+        # A few labels scattered below 1,000 are a subset of ImageNet, and so are all 1,000.
+        scattered = span <= 1000 and len(labels) < span / 2 and not options.num_classes
+        if not (of_imagenet or scattered or 1000 in (options.num_classes, span)):
+            numbers = list(range(options.num_classes or span))
+            return Naming(list(map(str, numbers)), [-1] * base + numbers, numbered=True)
+        names = dict(enumerate(imagenet_classes(), start=base))
+        labels = list(names) if options.num_classes == 1000 else labels
+    classes = in_label_order(names[label] for label in labels)
+    rank = {name: index for index, name in enumerate(classes)}
+    label_map = [rank.get(names.get(label, ""), -1) for label in range(labels[-1] + 1)]
+    return Naming(classes, label_map)
+
+
+def labels_in(
+    model_classes: Sequence[str], data_classes: Sequence[str], numbered: bool
+) -> list[int]:
     """The model's label for each class of the data."""
     by_name = {name: label for label, name in enumerate(model_classes)}
     unknown = [name for name in data_classes if name not in by_name]
     if not unknown:
         return [by_name[name] for name in data_classes]
-    numbered = [str(label) for label in range(len(model_classes))]
-    # Only a full set of numbers is safe: folders 0 to 9 may be any ten of the model's classes.
-    if are_numbers(data_classes) and [str(int(name)) for name in data_classes] == numbered:
-        return list(range(len(numbered)))
+    # Folders 0 to 9 may be any ten of the model's classes, so they count only as a full set.
+    if are_numbers(data_classes):
+        numbers = list(map(int, data_classes))
+        if numbers == list(range(len(model_classes))) or (numbered and numbers[-1] < len(by_name)):
+            return numbers
     raise UsageError(
         f"The data has classes that the model does not know: {some_of(unknown)}. The model's "
         f"classes are {some_of(model_classes)}. Name the data's classes as the model does."

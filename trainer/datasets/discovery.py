@@ -3,40 +3,93 @@
 from __future__ import annotations
 
 import logging
+import posixpath
+import shlex
 
 from trainer import storage
 from trainer.datasets import listing
-from trainer.datasets.folders import ClassFolders
+from trainer.datasets.archives import OfficialArchives, WebDataset
+from trainer.datasets.folders import ImageFolders
 from trainer.datasets.image_set import ImageSet
+from trainer.datasets.parquet import ParquetFiles
 from trainer.datasets.shards import ClassicShards
 from trainer.datasets.source import Request, Source
+from trainer.datasets.tfds import TfdsShards
 from trainer.errors import UsageError, some_of
+from trainer.records.manifest import MANIFEST_NAME, PREPARING
+from trainer.storage import Entry
 
 log = logging.getLogger(__name__)
 
-_FORMS = (ClassicShards, ClassFolders)
+# Where a folder holds several forms, such as archives and their contents, the first is used.
+_FORMS = (ClassicShards, TfdsShards, ImageFolders, OfficialArchives, ParquetFiles, WebDataset)
+_MAX_DEPTH = 5
+_MAX_SUBFOLDERS = 50
 
 
 def discover(path: str | None) -> Source:
     if path is None:
         raise UsageError("No data set was named. Pass --data_dir, or bind Input.data_dir.")
     root = storage.absolute(path)
-    if not storage.store_for(root).is_dir(root):
-        raise UsageError(f"There is no folder {root}. Point --data_dir at the data set.")
+    store = storage.store_for(root)
+    if not store.is_dir(root):
+        folder, name = posixpath.split(root)
+        if store.exists(root) and (one := OfficialArchives.recognise(folder, [Entry(name, False)])):
+            return one
+        raise UsageError(f"There is no folder {root}. Name the folder that holds the data set.")
+    if store.is_dir(storage.join(root, PREPARING)) and not store.exists(
+        storage.join(root, MANIFEST_NAME)
+    ):
+        raise UsageError(f"{root} is only partly prepared. Run the same `prepare` command again.")
+    try:
+        source = _search(root) or ImageFolders.unsplit(root)
+    except PermissionError as error:
+        raise UsageError(f"Cannot read {error.filename}. Give this user access to it.") from None
+    if source:
+        return source
     entries = listing.visible(root)
-    for form in _FORMS:
-        if source := form.recognise(root, entries):
-            return source
     holds = f"holds {some_of(entry.name for entry in entries)}" if entries else "is empty"
     raise UsageError(
         f"Found no data set in {root}, which {holds}. It needs train/ and val/ folders of class "
-        "folders, or train-* and validation-* TFRecord shards."
+        "folders, train-* and validation-* TFRecord shards, or another form in docs/data.md."
     )
 
 
+def _search(root: str) -> Source | None:
+    level, found = [root], list[Source]()
+    for _ in range(_MAX_DEPTH + 1):
+        below = []
+        for folder in level:
+            entries = listing.visible(folder)
+            recognised = (form.recognise(folder, entries) for form in _FORMS)
+            if source := next(filter(None, recognised), None):
+                found.append(source)
+                continue
+            # Kaggle's Annotations has train/ and val/ too, with half a million XML files.
+            names = [e.name for e in entries if e.is_dir and e.name.lower() != "annotations"]
+            if len(names) <= _MAX_SUBFOLDERS:
+                below += [storage.join(folder, name) for name in names]
+        level = below
+    if len(found) > 1:
+        listed = some_of(f"{source.root} ({source.form})" for source in found)
+        raise UsageError(f"{root} holds several data sets: {listed}. Name the one you mean.")
+    return found[0] if found else None
+
+
+def check_readable_in_place(root: str, reason: str | None) -> None:
+    if reason:
+        command = shlex.join(["resnet-trainer", "prepare", root, f"{root}-prepared"])
+        raise UsageError(
+            f"{root} cannot be read in place, as {reason}. Convert it, and pass the new folder "
+            f"as --data_dir:\n  {command}"
+        )
+
+
 def open_images(source: Source, request: Request) -> ImageSet:
-    """Indexes the requested splits, and refuses data that a run would fail on."""
+    """Indexes the requested splits for reading in place, and refuses what a run would fail on."""
+    check_readable_in_place(source.root, source.packed)
     images = source.index(request)
+    check_readable_in_place(source.root, images.cannot_read_in_place)
     images.require(*request.splits)
     options = request.options
     found = {f"{split}_images": images.splits[split].images for split in request.splits}
@@ -48,7 +101,6 @@ def open_images(source: Source, request: Request) -> ImageSet:
                 f"Input.{name} = {getattr(options, name)}, but {images.root} has {count:,}. "
                 "Correct the binding or remove it."
             )
-    if "train" in request.splits:
-        for doubt in images.doubts:
-            log.warning(doubt)
+    for doubt in images.doubts if "train" in request.splits else images.notes:
+        log.warning(doubt)
     return images

@@ -5,6 +5,8 @@ from __future__ import annotations
 import dataclasses
 import hashlib
 import os
+import shlex
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -58,6 +60,7 @@ class RecordSplit:
     label_map: list[int]
     """The class of each stored label; -1 for one that must not occur."""
     has_boxes: bool = False
+    checksums: dict[str, str] = dataclasses.field(default_factory=dict)
 
     @property
     def images(self) -> int:
@@ -71,7 +74,56 @@ class RecordSplit:
         return repr((self.names, self.counts, self.label_map)).encode()
 
 
+class Item(NamedTuple):
+    """Where one image's bytes lie. A size of -1 means the whole file."""
+
+    path: str
+    offset: int
+    size: int
+    name: str
+    label: int
+    origin: str | None = None
+    """The file to name in a message, if `path` is only a copy."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class MemberSplit:
+    """Images inside tar files."""
+
+    folder: str
+    names: list[str]
+    items: list[Item]
+
+    @property
+    def images(self) -> int:
+        return len(self.items)
+
+    @property
+    def labels(self) -> np.ndarray:
+        return np.fromiter((item.label for item in self.items), np.int32)
+
+    def contents(self) -> bytes:
+        return os.fsencode("\0".join(item.name for item in self.items)) + self.labels.tobytes()
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class ParquetSplit:
+    folder: str
+    names: list[str]
+    counts: list[int]
+    label_map: list[int]
+
+    @property
+    def images(self) -> int:
+        return sum(self.counts)
+
+    def contents(self) -> bytes:
+        return repr((self.names, self.counts, self.label_map)).encode()
+
+
 Split = FileSplit | RecordSplit
+"""One that the pipeline can read in place."""
+StoredSplit = Split | MemberSplit | ParquetSplit
 
 
 @dataclasses.dataclass
@@ -79,36 +131,65 @@ class ImageSet:
     form: str
     root: str
     classes: list[str]
-    splits: dict[str, Split]
+    splits: dict[str, StoredSplit]
     problems: list[str] = dataclasses.field(default_factory=list)
     """What would stop a run."""
     doubts: list[str] = dataclasses.field(default_factory=list)
     """What would let it run and spoil its result."""
+    notes: list[str] = dataclasses.field(default_factory=list)
+    """What a reader of the result needs to know."""
+    numbered: bool = False
+    """Whether the classes are stored labels, for want of names."""
+    cannot_read_in_place: str | None = None
 
-    def check_classes(self, per_class: dict[str, list[int]]) -> None:
-        """Notes the classes that a split lacks, given its count of each."""
+    def in_place(self, name: str) -> Split:
+        split = self.splits[name]
+        assert isinstance(split, FileSplit | RecordSplit)
+        return split
+
+    def check_classes(self, per_class: dict[str, list[int]] | None = None) -> None:
+        """Notes the classes that a split lacks, given its count of each or else its labels."""
+        per_class = per_class or {
+            name: np.bincount(split.labels, minlength=len(self.classes)).tolist()
+            for name, split in self.splits.items()
+            if isinstance(split, FileSplit | MemberSplit)
+        }
         for split, counts in per_class.items():
             missing = [name for name, n in zip(self.classes, counts, strict=True) if n == 0]
-            if missing and sum(counts):
+            if missing and sum(counts) and "train" in self.splits:
                 (self.problems if split == "train" else self.doubts).append(
-                    f"The {split} split of {self.root} has no image of {some_of(missing)}. "
+                    f"The {split} split of {self.root} has no image of {some_of(missing, 20)}. "
                     "Add the missing images, or remove these classes from both splits."
                 )
+
+    def check_order(self, in_class_order: bool) -> None:
+        if in_class_order:
+            self.doubts.append(
+                f"The training shards in {self.root} are in class order, so batches would hold few "
+                f"classes. Shuffle them: resnet-trainer prepare {shlex.quote(self.root)} NEW_FOLDER"
+            )
 
     def require(self, *splits: str) -> None:
         if self.problems:
             raise UsageError(self.problems[0])
         for split in splits:
             if split not in self.splits or not self.splits[split].images:
+                can_hold_out = isinstance(self.splits.get("train"), FileSplit)
                 raise UsageError(
-                    f"{self.root} ({self.form}) has no {split} images. It needs train/ and val/ "
-                    "folders of class folders, or train-* and validation-* shards."
+                    f"{self.root} ({self.form}) has no {split} images. "
+                    + (
+                        "Add a val/ folder, or hold some out with --holdout_fraction 0.1."
+                        if split == "validation" and can_hold_out
+                        else f"Add the {split} split beside the other, in the same form."
+                    )
                 )
 
     def for_model(self, classes: list[str]) -> ImageSet:
         """The same images under a model's labels."""
-        labels = labels_in(classes, self.classes)
-        splits = {name: split.relabelled(labels) for name, split in self.splits.items()}
+        labels = labels_in(classes, self.classes, self.numbered)
+        splits: dict[str, StoredSplit] = {
+            n: self.in_place(n).relabelled(labels) for n in self.splits
+        }
         return dataclasses.replace(self, classes=classes, splits=splits)
 
     def describe(self) -> DataDescription:
@@ -117,16 +198,18 @@ class ImageSet:
             classes=self.classes,
             train_images=self.splits["train"].images,
             validation_images=self.splits["validation"].images,
-            fingerprint=self._fingerprint(),
+            fingerprint=self.fingerprint(),
+            notes=self.notes,
         )
 
-    def _fingerprint(self) -> str:
+    def fingerprint(self) -> str:
         """Covers every name and label and a sample of the bytes, but not where the data lies."""
         digest = hashlib.sha256(os.fsencode("\0".join(self.classes)))
         for _, split in sorted(self.splits.items()):
             digest.update(split.contents())
             for name in split.names[:: len(split.names) // _FINGERPRINTED_FILES + 1]:
                 path = storage.join(split.folder, name)
-                with storage.store_for(path).open(path) as file:
+                # A missing file is reported when it is met.
+                with suppress(FileNotFoundError), storage.store_for(path).open(path) as file:
                     digest.update(file.read(1 << 14))
         return digest.hexdigest()[:16]

@@ -33,14 +33,23 @@ def child(entries: Iterable[Entry], *names: str) -> str | None:
     return next((present[name] for name in names if name in present), None)
 
 
-def images_under(folder: str, request: Request) -> tuple[list[str], list[str]]:
-    """The folder's subfolders, and the relative paths of all images below it, in name order."""
+def has_images(folder: str, depth: int) -> bool:
+    """Whether there is an image in the folder, or up to `depth` folders below it."""
+    entries = visible(folder)
+    subfolders = (storage.join(folder, entry.name) for entry in entries if entry.is_dir)
+    return any(not entry.is_dir and is_image(entry.name) for entry in entries) or (
+        depth > 0 and any(has_images(subfolder, depth - 1) for subfolder in subfolders)
+    )
+
+
+def images_under(folder: str, request: Request) -> list[str]:
+    """The relative paths of all images below the folder."""
     key = ["files", folder]
     # An object store has no folder times to tell that a listing is stale.
     cacheable = not storage.is_remote(folder)
     cached = request.cache.get(key) if cacheable else None
     if cached and all(_changed_at(folder, sub) == at for sub, at in cached["folders"].items()):
-        return cached["subfolders"], cached["images"]
+        return cached["images"]
 
     folders = {"": _changed_at(folder, "")}
     entries = visible(folder)
@@ -50,8 +59,8 @@ def images_under(folder: str, request: Request) -> tuple[list[str], list[str]]:
         images += found
         folders |= times
     if cacheable:
-        request.cache.put(key, {"folders": folders, "subfolders": subfolders, "images": images})
-    return subfolders, images
+        request.cache.put(key, {"folders": folders, "images": images})
+    return images
 
 
 def _walk(root: str, sub: str, above: tuple[str, ...] = ()) -> tuple[list[str], dict[str, int]]:

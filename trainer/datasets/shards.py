@@ -8,10 +8,10 @@ import re
 
 from trainer import storage
 from trainer.datasets import listing, shard_scan
-from trainer.datasets.classes import IMAGENET_IMAGES, imagenet_classes, unnamed_classes
+from trainer.datasets.classes import IMAGENET_IMAGES, Naming, imagenet_classes, name_labels
 from trainer.datasets.image_set import CLASSIC_KEYS, ImageSet, RecordKeys, RecordSplit
 from trainer.datasets.shard_scan import Scan
-from trainer.datasets.source import SPLIT_FOLDERS, Request, Source
+from trainer.datasets.source import SPLIT_FOLDERS, Request, Source, check_complete, files_by_split
 from trainer.errors import UsageError, some_of
 from trainer.records.manifest import MANIFEST_NAME, Manifest
 from trainer.storage import Entry
@@ -23,27 +23,6 @@ _SHARD = re.compile(
     r"(?P<split>train|validation|valid|val)"
     r"(?:[-_.]?\d+-of-\d+(?:\.tfrecords?)?|(?:[-_.]?\d+)?\.tfrecords?(?:-\d+-of-\d+)?)"
 )
-
-
-def check_complete(folder: str, names: list[str]) -> None:
-    """Refuses a set of `-00000-of-00128` files that has a gap."""
-    numbered = [match for name in names if (match := re.search(r"(\d+)-of-(\d+)", name))]
-    totals = {int(match[2]) for match in numbered}
-    if len(totals) > 1:
-        raise UsageError(
-            f"{folder} mixes sets of {some_of(sorted(totals))} shards. Keep one set in a folder."
-        )
-    for total in totals:
-        present = {int(match[1]) for match in numbered}
-        first = int(total in present)
-        one = numbered[0]
-        missing = [
-            one.string[: one.start()] + str(number).zfill(len(one[1])) + one.string[one.end(1) :]
-            for number in range(first, first + total)
-            if number not in present
-        ]
-        if missing:
-            raise UsageError(f"{folder} lacks the shards {some_of(missing)}. Copy them there.")
 
 
 @dataclasses.dataclass
@@ -61,12 +40,8 @@ class ClassicShards(Source):
         for split, spellings in SPLIT_FOLDERS.items():
             own_folder = listing.child((entry for entry in entries if entry.is_dir), *spellings)
             for place in [folder, *([storage.join(folder, own_folder)] if own_folder else [])]:
-                names = [
-                    entry.name
-                    for entry in (entries if place == folder else listing.visible(place))
-                    if (match := _SHARD.fullmatch(entry.name)) and match["split"] in spellings
-                ]
-                if names:
+                listed = entries if place == folder else listing.visible(place)
+                if names := files_by_split(listed, _SHARD).get(split):
                     shards[split] = (place, names)
                     break
         return cls(folder, shards) if shards else None
@@ -81,21 +56,19 @@ class ClassicShards(Source):
 
         scans = {split: self._scan(split, request) for split in splits}
         everything = shard_scan.combine(list(scans.values()))
-        partly_read = sum(everything.per_label.values()) < sum(everything.counts)
-        classes, label_map = self._classes(everything, request, partly_read)
-        images = ImageSet(self.form, self.root, classes, {}, problems=everything.damage)
+        seen = sum(everything.per_label.values()) + len(everything.damage)
+        partly_read = seen < sum(everything.counts)
+        naming = self._naming(everything, request, partly_read)
+        images = ImageSet(self.form, self.root, naming.classes, {}, numbered=naming.numbered)
+        images.problems += everything.damage
         for split, scan in scans.items():
             images.splits[split] = RecordSplit(
-                *self.shards[split], scan.counts, self.keys, label_map, scan.with_boxes > 0
+                *self.shards[split], scan.counts, self.keys, naming.label_map, scan.with_boxes > 0
             )
-            if sum(scan.per_label.values()) == sum(scan.counts):
-                by_class = {label_map[int(label)]: n for label, n in scan.per_label.items()}
-                images.check_classes({split: [by_class.get(i, 0) for i in range(len(classes))]})
-        if "train" in scans and scans["train"].in_class_order:
-            images.doubts.append(
-                f"The training shards in {self.root} are in class order, so batches would hold few "
-                f"classes. Shuffle them: resnet-trainer prepare {self.root} NEW_FOLDER"
-            )
+            if not partly_read:
+                per_label = {int(label): count for label, count in scan.per_label.items()}
+                images.check_classes({split: naming.per_class(per_label)})
+        images.check_order("train" in scans and scans["train"].in_class_order)
         return images
 
     def _from_manifest(self, manifest: Manifest, request: Request) -> ImageSet:
@@ -117,10 +90,16 @@ class ClassicShards(Source):
                 for shard, (size, _) in zip(listed.shards, self._stats(split, request), strict=True)
                 if size != shard.bytes
             ]
+            checksums = {shard.name: shard.sha256 for shard in listed.shards}
             counts = [shard.images for shard in listed.shards]
             images.splits[split] = RecordSplit(
-                folder, names, counts, self.keys, label_map, listed.images_with_boxes > 0
+                folder, names, counts, self.keys, label_map, listed.images_with_boxes > 0, checksums
             )
+            if listed.skipped:
+                images.notes.append(
+                    f"`prepare` left out {listed.skipped:,} damaged {split} images; "
+                    f"{MANIFEST_NAME} names them."
+                )
             images.check_classes({split: listed.per_class})
         return images
 
@@ -162,51 +141,28 @@ class ClassicShards(Source):
         request.cache.put(key, dataclasses.asdict(scan))
         return scan
 
-    def _classes(
-        self, scan: Scan, request: Request, partly_read: bool
-    ) -> tuple[list[str], list[int]]:
-        """The class names, and the class of each stored label."""
-        options, labels = request.options, scan.labels
-        base = self.label_base if options.label_base is None else options.label_base
-        if not labels:
-            return [], []
-        if labels[0] < base:
-            raise UsageError(
-                f"The shards in {self.root} hold the label {labels[0]}, but labels in this format "
-                f"start at {base}. "
-                + (
-                    "If they count from 0, set Input.label_base = 0."
-                    if labels[0] == 0
-                    else "Remove the images that have no label."
-                )
-            )
+    def _naming(self, scan: Scan, request: Request, partly_read: bool) -> Naming:
         named = {int(label): names for label, names in scan.synsets.items() if names}
         distinct = {name for names in named.values() for name in names}
         if len(distinct) != len(named) or any(len(names) > 1 for names in named.values()):
             raise UsageError(
-                f"The shards in {self.root} do not give each class one label: the splits were "
-                "numbered apart. Convert the images again with `resnet-trainer prepare`."
+                f"The shards in {self.root} do not give each class one label, as if the splits had "
+                "been numbered apart. Convert the original images with `resnet-trainer prepare`."
             )
-        if not partly_read and len(named) == len(labels):
-            rank = {label: index for index, label in enumerate(labels)}
-            classes = [named[label][0] for label in labels]
-            return classes, [rank.get(label, -1) for label in range(labels[-1] + 1)]
+        options, names = request.options, {label: names[0] for label, names in named.items()}
+        if not partly_read:
+            return name_labels(self.root, scan.labels, options, self.label_base, names)
 
-        count = options.num_classes or (1000 if partly_read else labels[-1] + 1 - base)
-        if labels[-1] >= base + count:
-            raise UsageError(
-                f"The shards in {self.root} hold the label {labels[-1]}, which is out of range for "
-                f"{count:,} classes counted from {base}. Correct Input.num_classes or "
-                "Input.label_base."
-            )
-        classes = unnamed_classes(count)
-        if len(named) == count or (classes == imagenet_classes() and not distinct <= set(classes)):
-            classes = [named.get(label + base, [str(label)])[0] for label in range(count)]
-        elif classes == imagenet_classes() and any(
-            classes[label - base] != names[0] for label, names in named.items()
+        # Classes that the shards read so far do not hold must be provided for.
+        count = options.num_classes or len(imagenet_classes())
+        options = dataclasses.replace(options, num_classes=count)
+        known = names if len(names) == count else None
+        naming = name_labels(self.root, scan.labels, options, self.label_base, known)
+        if not naming.numbered and any(
+            naming.classes[naming.label_map[label]] != name for label, name in names.items()
         ):
             raise UsageError(
-                f"The labels in {self.root} are not in ImageNet's usual order. "
+                f"The classes in {self.root} are not ImageNet's in their usual order. "
                 "Set Input.scan = True, so that every class's name is read."
             )
-        return classes, [-1] * base + list(range(count))
+        return naming

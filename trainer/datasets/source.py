@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import dataclasses
+import re
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
@@ -11,7 +12,9 @@ from typing import TypeVar
 from trainer.config import Input
 from trainer.datasets.cache import IndexCache
 from trainer.datasets.image_set import ImageSet
+from trainer.errors import UsageError, some_of
 from trainer.monitor import Monitor
+from trainer.storage import Entry
 
 SPLITS = ("train", "validation")
 SPLIT_FOLDERS = {"train": ("train", "training"), "validation": ("val", "valid", "validation")}
@@ -50,6 +53,43 @@ class Source(abc.ABC):
 
     form: str
     root: str
+    packed: str | None = None
+    """Why it cannot be read in place, if it cannot."""
+
+    def boxes(self, split: str) -> dict[str, list[tuple[float, float, float, float]]]:
+        """Annotated boxes that lie apart from the images, by file stem."""
+        return {}
 
     @abc.abstractmethod
     def index(self, request: Request) -> ImageSet: ...
+
+
+def files_by_split(entries: list[Entry], pattern: re.Pattern[str]) -> dict[str, list[str]]:
+    """The files whose lower-case names match, by the pattern's group `split`."""
+    files: dict[str, list[str]] = {}
+    for entry in entries:
+        if not entry.is_dir and (match := pattern.fullmatch(entry.name.lower())):
+            split = "train" if match["split"] == "train" else "validation"
+            files.setdefault(split, []).append(entry.name)
+    return files
+
+
+def check_complete(folder: str, names: list[str]) -> None:
+    """Refuses a set of `-00000-of-00128` files that has a gap."""
+    numbered = [match for name in names if (match := re.search(r"(\d+)-of-(\d+)", name))]
+    totals = {int(match[2]) for match in numbered}
+    if len(totals) > 1:
+        raise UsageError(
+            f"{folder} mixes sets of {some_of(sorted(totals))} shards. Keep one set in a folder."
+        )
+    for total in totals:
+        present = {int(match[1]) for match in numbered}
+        first = int(total in present)
+        one = numbered[0]
+        missing = [
+            one.string[: one.start()] + str(number).zfill(len(one[1])) + one.string[one.end(1) :]
+            for number in range(first, first + total)
+            if number not in present
+        ]
+        if missing:
+            raise UsageError(f"{folder} lacks the shards {some_of(missing)}. Copy them there.")

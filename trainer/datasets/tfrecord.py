@@ -29,15 +29,31 @@ def frame(record: bytes) -> bytes:
     return b"".join([length, _checksum(length), record, _checksum(record)])
 
 
+def _length(header: bytes) -> int:
+    if len(header) < HEADER_BYTES:
+        raise BadRecord("the file is cut short")
+    if header[8:] != _checksum(header[:8]):
+        compressed = header.startswith((b"\x1f\x8b", b"\x78\x9c"))
+        raise BadRecord("the file is compressed" if compressed else "its header is damaged")
+    return struct.unpack("<Q", header[:8])[0]
+
+
+def record_spans(file: BinaryIO, file_size: int) -> Iterator[tuple[int, int]]:
+    """The offset and size of each framed record, from the headers alone."""
+    offset = 0
+    while offset < file_size:
+        file.seek(offset)
+        size = HEADER_BYTES + _length(file.read(HEADER_BYTES)) + FOOTER_BYTES
+        if offset + size > file_size:
+            raise BadRecord("the file is cut short")
+        yield offset, size
+        offset += size
+
+
 def read_records(file: BinaryIO) -> Iterator[bytes | None]:
     """Gives None for a record with a wrong checksum; raises where it cannot find the next."""
     while header := file.read(HEADER_BYTES):
-        if len(header) < HEADER_BYTES:
-            raise BadRecord("the file is cut short")
-        if header[8:] != _checksum(header[:8]):
-            compressed = header.startswith((b"\x1f\x8b", b"\x78\x9c"))
-            raise BadRecord("the file is compressed" if compressed else "its header is damaged")
-        record = file.read(struct.unpack("<Q", header[:8])[0])
+        record = file.read(_length(header))
         footer = file.read(FOOTER_BYTES)
         if len(footer) < FOOTER_BYTES:
             raise BadRecord("the file is cut short")

@@ -40,7 +40,11 @@ def training_batches(
         items = order.file_order(split, stream)
     else:
         items = order.record_order(split, stream)
-    return _batched(_decoded(items, split, options, augment), options, replica_batch)
+    if options.skip_damaged:
+        images = _decoded_or_blank(items, split, options, augment, image_size)
+    else:
+        images = _decoded(items, split, options, augment)
+    return _batched(images, options, replica_batch)
 
 
 def validation_batches(
@@ -54,8 +58,7 @@ def validation_batches(
 
     items = reading.in_order(split, part.start, part.stop, min(_readers(split, options), 8))
     images = _decoded(items, split, options, centre)
-    blank = {"image": tf.zeros(images.element_spec["image"].shape, tf.uint8), "label": PADDING}
-    padded = images.concatenate(tf.data.Dataset.from_tensors(blank).repeat())
+    padded = images.concatenate(_blank(images.element_spec["image"].shape[0]).repeat())
     return _batched(padded, options, replica_batch)
 
 
@@ -80,12 +83,39 @@ def _decoded(
     transform: Callable[[tf.Tensor, Sample], Batch],
 ) -> tf.data.Dataset:
     load = reading.loader(split)
-    threads = tf.data.AUTOTUNE if options.threads == "auto" else options.threads
+    threads = _threads(options)
     if isinstance(split, FileSplit):
         # Waiting for files takes more threads than decoding them does.
         samples = items.map(load, _readers(split, options))
         return samples.enumerate().map(transform, threads)
     return items.enumerate().map(lambda count, record: transform(count, load(record)), threads)
+
+
+def _decoded_or_blank(
+    items: tf.data.Dataset,
+    split: Split,
+    options: Input,
+    transform: Callable[[tf.Tensor, Sample], Batch],
+    image_size: int,
+) -> tf.data.Dataset:
+    """A damaged image becomes padding, so that all the others keep their places in the stream."""
+    load = reading.loader(split)
+
+    def attempt(count: tf.Tensor, item: tf.Tensor) -> Batch:
+        one = tf.data.Dataset.from_tensors((count, item))
+        decoded = one.map(lambda count, item: transform(count, load(item))).ignore_errors()
+        return decoded.concatenate(_blank(image_size)).take(1).get_single_element()
+
+    return items.enumerate().map(attempt, _threads(options))
+
+
+def _blank(size: int) -> tf.data.Dataset:
+    image = tf.fill([size, size, 3], tf.constant(128, tf.uint8))
+    return tf.data.Dataset.from_tensors({"image": image, "label": PADDING})
+
+
+def _threads(options: Input) -> int:
+    return tf.data.AUTOTUNE if options.threads == "auto" else options.threads
 
 
 def _batched(images: tf.data.Dataset, options: Input, replica_batch: int) -> tf.data.Dataset:

@@ -1,10 +1,12 @@
-"""Encoded bytes to RGB pixels."""
+"""Encoded bytes to RGB pixels. The bytes decide the format, not the file's name."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 
 import tensorflow as tf
+
+from trainer.datasets.pictures import MAX_PIXELS
 
 ChooseWindow = Callable[[tf.Tensor], tf.Tensor]
 """From an image's [height, width, channels] to the [top, left, height, width] that is wanted."""
@@ -15,17 +17,68 @@ def whole(shape: tf.Tensor) -> tf.Tensor:
 
 
 def decode(encoded: tf.Tensor, choose: ChooseWindow = whole) -> tf.Tensor:
-    """Of a JPEG, only the window is decoded. The bytes decide the format, not the file's name."""
+    """Of a JPEG, only the window is decoded."""
 
     def jpeg() -> tf.Tensor:
-        window = choose(tf.image.extract_jpeg_shape(encoded))
-        return tf.image.decode_and_crop_jpeg(encoded, window, 3, dct_method="INTEGER_ACCURATE")
+        shape = tf.image.extract_jpeg_shape(encoded)
+        with _only_if(shape[0] <= MAX_PIXELS // shape[1]):
+            window = choose(shape)
+            return tf.image.decode_and_crop_jpeg(encoded, window, 3, dct_method="INTEGER_ACCURATE")
 
     def other() -> tf.Tensor:
-        image = tf.io.decode_image(encoded, channels=3, expand_animations=False)
+        image = _decode_other(encoded)
         top, left, height, width = tf.unstack(choose(tf.shape(image)), 4)
         return image[top : top + height, left : left + width]
 
-    image = tf.cond(tf.strings.substr(encoded, 0, 2) == b"\xff\xd8", jpeg, other)
+    image = tf.cond(_has(encoded, 0, b"\xff\xd8"), jpeg, other)
     image.set_shape([None, None, 3])
     return image
+
+
+def _only_if(condition: tf.Tensor) -> tf.control_dependencies:
+    # `diagnosis` finds the image and words the reason.
+    return tf.control_dependencies([tf.raw_ops.Assert(condition=condition, data=["refused"])])
+
+
+def _has(encoded: tf.Tensor, offset: int, expected: bytes) -> tf.Tensor:
+    return tf.strings.substr(encoded, offset, len(expected)) == expected
+
+
+def _decode_other(encoded: tf.Tensor) -> tf.Tensor:
+    header = tf.cast(tf.io.decode_raw(encoded, tf.uint8, fixed_length=32), tf.int64)
+
+    def number(start: int, length: int, big_endian: bool = False) -> tf.Tensor:
+        places = [256**place for place in range(length)]
+        return tf.reduce_sum(header[start : start + length] * places[:: -1 if big_endian else 1])
+
+    def png_or_gif() -> tf.Tensor:
+        of_png, of_gif = number(16, 4, True) * number(20, 4, True), number(6, 2) * number(8, 2)
+        with _only_if(tf.where(_has(encoded, 0, b"GIF"), of_gif, of_png) <= MAX_PIXELS):
+            return tf.raw_ops.DecodeImage(contents=encoded, channels=3, expand_animations=False)
+
+    def webp() -> tf.Tensor:
+        extended, lossless = _has(encoded, 12, b"VP8X"), _has(encoded, 12, b"VP8L")
+        pixels = (number(26, 2) % 2**14) * (number(28, 2) % 2**14)
+        both = number(21, 4)
+        pixels = tf.where(lossless, (both % 2**14 + 1) * (both // 2**14 % 2**14 + 1), pixels)
+        pixels = tf.where(extended, (number(24, 3) + 1) * (number(27, 3) + 1), pixels)
+        # An animation corrupts TensorFlow's heap.
+        animated = extended & (header[20] // 2 % 2 == 1)
+        with _only_if((pixels <= MAX_PIXELS) & ~animated):
+            return tf.io.decode_webp(encoded)[0, :, :, :3]
+
+    def bmp() -> tf.Tensor:
+        height = tf.minimum(number(22, 4), 2**32 - number(22, 4))  # Negative means top down.
+        run_length_coded = (header[30] == 1) | (header[30] == 2)
+        with _only_if((number(18, 4) * height <= MAX_PIXELS) & ~run_length_coded):
+            stored = tf.raw_ops.DecodeBmp(contents=encoded)
+
+        def through_palette() -> tf.Tensor:  # TensorFlow takes the indices for shades of grey.
+            table = tf.strings.substr(encoded, tf.cast(14 + number(14, 4), tf.int32), 1024)
+            colours = tf.reshape(tf.io.decode_raw(table, tf.uint8, fixed_length=1024), [256, 4])
+            return tf.gather(colours[:, 2::-1], tf.cast(stored[:, :, 0], tf.int32))
+
+        return tf.cond(header[28] == 8, through_palette, lambda: stored[:, :, :3])
+
+    kind = tf.where(_has(encoded, 0, b"RIFF"), 1, tf.where(_has(encoded, 0, b"BM"), 2, 0))
+    return tf.switch_case(kind, [png_or_gif, webp, bmp])

@@ -6,76 +6,59 @@ from collections.abc import Iterable
 
 import tensorflow as tf
 
-from trainer import storage
-from trainer.datasets import shard_scan
-from trainer.datasets.image_set import FileSplit, RecordSplit, Split
-from trainer.pipeline import decoding, order, reading
-
-_REMEDY = "Replace or remove it; `resnet-trainer verify` lists all such images."
+from trainer.datasets import pictures, samples
+from trainer.datasets.image_set import FileSplit, Split
+from trainer.pipeline import decoding, order
 
 
 def fault_in_training(split: Split, stream: order.Stream, steps: int) -> str | None:
     """Reads again what the next `steps` steps of the stream need."""
     if isinstance(split, FileSplit):
         indices = order.file_order(split, stream).take(steps * len(stream.rows))
-        return _fault_in_files(split, list(indices.as_numpy_iterator()))
-    shards: dict[int, None] = {}
-    for lane in order.lanes_of(split, stream):
-        epoch, done = divmod(stream.first_step, lane.steps_per_epoch)
-        start = done * len(lane.rows) // lane.window * lane.window
-        numbers, first, end = lane.pieces(epoch, start)
-        ahead = tf.cumsum(end - first, exclusive=True)
-        needed = ahead < steps * len(lane.rows) + 2 * lane.window
-        shards |= dict.fromkeys(numbers[needed].numpy().tolist())
-    return _fault_in_shards(split, shards)
+        items = samples.items_of(split, list(indices.as_numpy_iterator()))
+        parts = [samples.Part(len(items), items)]
+    else:
+        parts, shards = [], list(samples.parts_of(split))
+        for lane in order.lanes_of(split, stream):
+            epoch, done = divmod(stream.first_step, lane.steps_per_epoch)
+            numbers, first, end = lane.pieces(
+                epoch, done * len(lane.rows) // lane.window * lane.window
+            )
+            needed = (
+                tf.cumsum(end - first, exclusive=True) < steps * len(lane.rows) + 2 * lane.window
+            )
+            parts += [shards[number] for number in numbers[needed].numpy()]
+    return _first_fault(parts, "Replace or remove it, or set Input.skip_damaged = True.")
 
 
 def fault_in_validation(split: Split) -> str | None:
-    if isinstance(split, FileSplit):
-        return _fault_in_files(split, list(range(split.images)))
-    return _fault_in_shards(split, range(len(split.counts)))
+    remedy = "Replace or remove it: a validation image is never skipped."
+    return _first_fault(samples.parts_of(split), remedy)
 
 
-def _first_failure(split: Split, items: tf.data.Dataset) -> int | None:
-    load = reading.loader(split)
-    sizes = items.map(
-        lambda item: tf.size(decoding.decode(load(item)["encoded"])), tf.data.AUTOTUNE
-    )
-    decoded = 0
-    try:
-        for _ in sizes:
-            decoded += 1
-    except tf.errors.OpError:
-        return decoded
+def _first_fault(parts: Iterable[samples.Part], remedy: str) -> str | None:
+    for sample in (sample for part in parts for sample in part.samples()):
+        if isinstance(sample, samples.Fault):
+            return f"{sample} `resnet-trainer verify` lists all such faults."
+        if reason := why_undecodable(sample.content):
+            fault = samples.unreadable(sample.place, reason)
+            return f"{fault} {remedy} `resnet-trainer verify` lists all such images."
     return None
 
 
-def _fault_in_files(split: FileSplit, indices: list[int]) -> str | None:
-    failure = _first_failure(split, tf.data.Dataset.from_tensor_slices(indices))
-    if failure is None:
-        return None
-    path = storage.join(split.folder, split.names[indices[failure]])
-    return f"The image {path} cannot be read. {_REMEDY}"
+@tf.function(input_signature=[tf.TensorSpec([], tf.string)])
+def _decode(content: tf.Tensor) -> tf.Tensor:
+    return decoding.decode(content)
 
 
-def _fault_in_shards(split: RecordSplit, shards: Iterable[int]) -> str | None:
-    for shard in shards:
-        path = storage.join(split.folder, split.names[shard])
-        scan = shard_scan.scan_shard(path, split.keys)
-        if scan.damage:
-            return scan.damage[0]
-        if scan.counts[0] != split.counts[shard]:
-            return (
-                f"{path} holds {scan.counts[0]:,} records, not the {split.counts[shard]:,} "
-                "expected. Replace it, or set Input.scan = True to count every shard."
-            )
-        for label in scan.labels:
-            if not 0 <= label < len(split.label_map) or split.label_map[label] < 0:
-                return (
-                    f"{path} holds the label {label}, which is out of range. "
-                    "Check Input.num_classes and Input.label_base."
-                )
-        failure = _first_failure(split, tf.data.TFRecordDataset(path))
-        if failure is not None:
-            return f"The image in record {failure + 1:,} of {path} cannot be read. {_REMEDY}"
+def why_undecodable(content: bytes) -> str | None:
+    try:
+        with tf.device("CPU:0"):
+            _decode(content)
+    except tf.errors.OpError:
+        try:
+            pictures.decode(content, in_place=True)
+        except pictures.BadImage as error:
+            return str(error)
+        return "TensorFlow's decoder rejects it"
     return None

@@ -7,6 +7,8 @@ from typing import Literal
 from trainer.records.document import Document, Record
 
 MANIFEST_NAME = "manifest.json"
+PREPARING = ".preparing"
+"""The folder in which an unfinished `prepare` keeps its state."""
 
 
 class Shard(Record):
@@ -19,6 +21,7 @@ class Shard(Record):
 class ManifestSplit(Record):
     images: int
     images_with_boxes: int = 0
+    skipped: int = 0
     per_class: list[int]
     shards: list[Shard]
 
@@ -29,6 +32,25 @@ class Manifest(Document):
     classes: list[str]
     label_base: Literal[0, 1] = 1
     splits: dict[str, ManifestSplit]
+    source: str | None = None
+    """The fingerprint of the data set that it was prepared from."""
     seed: int | None = None
     short_side: int | None = None
     skipped: list[str] = []
+
+
+class PrepareJob(Document):
+    REMEDY = "Remove the destination and prepare again."
+
+    source: str
+    seed: int
+    short_side: int | None
+
+
+class FinishedShard(Document):
+    REMEDY = PrepareJob.REMEDY
+
+    shard: Shard
+    per_class: list[int]
+    with_boxes: int
+    skipped: list[str]

@@ -15,6 +15,7 @@ class DataDescription(Record):
     train_images: int
     validation_images: int
     fingerprint: str
+    notes: list[str] = []
 
 
 class Launch(Record):
@@ -49,6 +50,7 @@ class Clock(Record):
     """From each launch on, whatever the time went to."""
     input_wait_seconds: float = 0
     train_images: int = 0
+    skipped_images: int = 0
     dollars: float | None = None
     train_dollars: float | None = None
 
@@ -113,6 +115,7 @@ class Summary(Document):
     price_per_hour: float | None = None
     dollars: float | None = None
     skipped_steps: int = 0
+    skipped_images: int = 0
     batch_norm_images: int | None = None
     weights_sha256: str | None = None
     notes: list[str] = []

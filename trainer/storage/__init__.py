@@ -10,7 +10,7 @@ from trainer.errors import UsageError
 from trainer.storage.local import LocalStore
 from trainer.storage.store import Entry, Store
 
-__all__ = ["Entry", "Store", "absolute", "is_remote", "join", "read_bytes", "store_for"]
+__all__ = ["Entry", "Store"]
 
 _SCHEME = re.compile(r"([a-z][a-z0-9]*)://")
 
@@ -41,3 +41,15 @@ def absolute(path: str) -> str:
 def read_bytes(path: str) -> bytes:
     with store_for(path).open(path) as file:
         return file.read()
+
+
+def check_writable(path: str) -> None:
+    """Proves before the work that its result could be written to this file."""
+    store, probe = store_for(path), join(posixpath.dirname(path), ".writable")
+    try:
+        if store.is_dir(path):
+            raise IsADirectoryError(0, "It is a folder")
+        store.write(probe, b"")
+        store.remove(probe)
+    except OSError as error:
+        raise UsageError(f"Cannot write {path}: {error.strerror}. Choose another place.") from None

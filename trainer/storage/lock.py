@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import fcntl
 import json
 import logging
@@ -10,6 +11,7 @@ import socket
 import threading
 import time
 import uuid
+from collections.abc import Iterator
 from typing import Any
 
 from trainer import storage
@@ -136,3 +138,23 @@ class Lease(FolderLock):
 
 def lock_for(folder: str) -> FolderLock:
     return Lease(folder) if storage.is_remote(folder) else FolderLock(folder)
+
+
+@contextlib.contextmanager
+def held(folder: str) -> Iterator[FolderLock]:
+    lock, probe = lock_for(folder), storage.join(folder, ".writable")
+    try:
+        try:
+            lock.acquire()
+            # The lock file may be writable in a folder that is not.
+            storage.store_for(probe).write(probe, b"")
+            storage.store_for(probe).remove(probe)
+        except OSError as error:
+            raise UsageError(
+                f"Cannot write to {folder}: {error.strerror}. "
+                "Choose another folder, or make this one writable."
+            ) from None
+        yield lock
+    finally:
+        with contextlib.suppress(OSError):  # A lease that stays behind expires.
+            lock.release()

@@ -6,8 +6,11 @@ from trainer import storage
 
 
 def read_text(path: str) -> str:
+    return decode_text(storage.read_bytes(path))
+
+
+def decode_text(content: bytes) -> str:
     """Decodes UTF-8, UTF-16 or Windows-1252, with or without a BOM, and unifies line ends."""
-    content = storage.read_bytes(path)
     if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         text = content.decode("utf-16", errors="replace")
     else:

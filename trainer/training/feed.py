@@ -51,7 +51,12 @@ class Feed:
         with input_errors_named(lambda: self._find_fault([rows], 0, 1)):
             batch = next(self._batches(rows, 0, image_size, len(rows)).as_numpy_iterator())
         labelled = zip(batch["image"], batch["label"], strict=True)
-        return contact_sheet.draw([(Image.fromarray(image), classes[i]) for image, i in labelled])
+        return contact_sheet.draw(
+            [
+                (Image.fromarray(image), classes[i] if i >= 0 else "(damaged)")
+                for image, i in labelled
+            ]
+        )
 
     def errors_named(self, first_step: int, steps: int) -> AbstractContextManager[None]:
         return input_errors_named(lambda: self._find_fault(self._rows, first_step, steps))

@@ -5,13 +5,12 @@ from __future__ import annotations
 import contextlib
 import logging
 import time
-from collections.abc import Iterator
 from typing import Any
 
 from trainer import storage
 from trainer.config import Config, operative
 from trainer.datasets.cache import IndexCache
-from trainer.datasets.discovery import discover, open_images
+from trainer.datasets.discovery import check_readable_in_place, discover, open_images
 from trainer.datasets.source import Request
 from trainer.errors import Stopped, UsageError
 from trainer.monitor import Monitor
@@ -20,7 +19,7 @@ from trainer.runtime import choices, process
 from trainer.runtime.cluster import Cluster, read_cluster
 from trainer.runtime.peers import Peers
 from trainer.runtime.signals import watch_signals
-from trainer.storage.lock import FolderLock, lock_for
+from trainer.storage.lock import FolderLock, held
 from trainer.training import continuity, plan, trained_model
 from trainer.training.job import Job
 from trainer.training.timeline import Timeline
@@ -37,8 +36,9 @@ def train(config: Config, dry_run: bool = False, monitor: Monitor | None = None)
     config = _with_absolute_paths(config)
     peers = Peers(cluster, config.runtime.worker_timeout_seconds)
 
-    with watch_signals() as stop, contextlib.ExitStack() as held:
+    with watch_signals() as stop, contextlib.ExitStack() as stack:
         source = discover(config.input.data_dir)
+        check_readable_in_place(source.root, source.packed)
         if dry_run:
             images = open_images(source, Request(config.input, monitor=monitor))
             Timeline.of(config.recipe, images.splits["train"].images)
@@ -49,11 +49,9 @@ def train(config: Config, dry_run: bool = False, monitor: Monitor | None = None)
         if config.run.model_dir is None:
             raise UsageError("No run folder was named. Pass --model_dir, or bind Run.model_dir.")
         folder = RunFolder(config.run.model_dir)
-        held.enter_context(peers.joined(monitor.abort))
+        stack.enter_context(peers.joined(monitor.abort))
         peers.require_same(operative.shared_settings(config), "Give all the same configuration.")
-        lock = lock_for(folder.path)
-        if peers.is_chief:
-            held.enter_context(_locked(lock))
+        lock = stack.enter_context(held(folder.path)) if peers.is_chief else FolderLock(folder.path)
         continuity.check_folder_is_shared(folder, lock.token, peers)
 
         cache = IndexCache(folder.data_index, write_run_copy=peers.is_chief)
@@ -110,24 +108,3 @@ def _with_absolute_paths(config: Config) -> Config:
     settings = config.settings()
     paths = ("Input.data_dir", "Run.model_dir", "Run.tensorboard_dir")
     return config.updated({key: storage.absolute(settings[key]) for key in paths if settings[key]})
-
-
-@contextlib.contextmanager
-def _locked(lock: FolderLock) -> Iterator[None]:
-    try:
-        lock.acquire()
-        # The lock file may be writable in a folder that is not.
-        probe = storage.join(lock.folder, ".writable")
-        storage.store_for(probe).write(probe, b"")
-        storage.store_for(probe).remove(probe)
-    except OSError as error:
-        lock.release()
-        raise UsageError(
-            f"Cannot write to the run folder {lock.folder}: {error.strerror}. "
-            "Choose another --model_dir, or make this one writable."
-        ) from None
-    try:
-        yield
-    finally:
-        with contextlib.suppress(OSError):  # A lease that stays behind expires.
-            lock.release()

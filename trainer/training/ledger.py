@@ -28,6 +28,7 @@ class Ledger:
         progress.step += steps
         progress.epoch_sums = (result.sums.astype(float) + progress.epoch_sums).tolist()
         clock.train_images += steps * self._plan.layout.global_batch
+        clock.skipped_images += result.skipped_images
         clock.train_seconds += result.seconds
         clock.input_wait_seconds += result.input_wait_seconds
         clock.train_dollars = self._charged(clock.train_dollars, result.seconds)
@@ -83,6 +84,7 @@ class Ledger:
             price_per_hour=plan.config.runtime.price_per_hour,
             dollars=clock.dollars,
             skipped_steps=skipped_steps,
+            skipped_images=clock.skipped_images,
             batch_norm_images=plan.layout.replica_batch,
             notes=plan.notes,
         )

@@ -140,6 +140,8 @@ def _epoch_line(epoch: Epoch, epochs: float) -> str:
     parts += [
         describe(n, s) for n, s in (("train", epoch.train), ("validation", epoch.validation)) if s
     ]
+    if epoch.skipped_images:
+        parts.append(f"{epoch.skipped_images:,} damaged images skipped so far")
     if epoch.dollars is not None:
         parts.append(f"${epoch.dollars:,.2f}")
     return " | ".join(parts)

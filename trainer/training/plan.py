@@ -83,7 +83,7 @@ class Plan:
     def notes(self) -> list[str]:
         """What a reader of the result needs to know."""
         recipe = self.config.recipe
-        notes = []
+        notes = list(self.data.notes)
         if recipe.warmup_epochs > recipe.epochs:
             notes.append(
                 f"The run ends within its {recipe.warmup_epochs:g} warm-up epochs, before the "

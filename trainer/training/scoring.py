@@ -16,7 +16,7 @@ SUMS = 4
 def cross_entropy(logits: tf.Tensor, labels: tf.Tensor, smoothing: float = 0) -> tf.Tensor:
     classes = logits.shape[-1]
     targets = tf.one_hot(labels, classes) * (1 - smoothing) + smoothing / classes
-    return -tf.reduce_sum(targets * tf.nn.log_softmax(logits), -1)
+    return tf.where(labels >= 0, -tf.reduce_sum(targets * tf.nn.log_softmax(logits), -1), 0.0)
 
 
 def score_sums(logits: tf.Tensor, labels: tf.Tensor, losses: tf.Tensor) -> tf.Tensor:

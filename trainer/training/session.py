@@ -57,13 +57,13 @@ def train(job: Job, folder: RunFolder, lock: FolderLock) -> tuple[dict[str, Any]
         checkpoints = Checkpoints(folder.checkpoints)
         plan, progress, is_new = _restore(job, plan, state, folder, checkpoints)
         journal = Journal(folder, checkpoints, lock, plan) if peers.is_chief else None
-        splits, replica_batch = job.images.splits, plan.layout.replica_batch
+        images, replica_batch = job.images, plan.layout.replica_batch
         loop = TrainingLoop(
             plan,
             state,
             TrainStep(config, devices, state, plan.layout, plan.timeline),
-            Feed(config, devices.strategy, splits["train"], plan.layout),
-            Evaluator(config, devices, state, splits["validation"], replica_batch),
+            Feed(config, devices.strategy, images.in_place("train"), plan.layout),
+            Evaluator(config, devices, state, images.in_place("validation"), replica_batch),
             Ledger(plan, progress, job.launched_at),
             Pacer(config, plan.timeline, peers, job.stop),
             ProfilerWindow(
@@ -82,7 +82,7 @@ def train(job: Job, folder: RunFolder, lock: FolderLock) -> tuple[dict[str, Any]
 
 
 def evaluate(job: Job, trained: TrainedModel) -> dict[str, Any]:
-    config, split = job.config, job.images.splits["validation"]
+    config, split = job.config, job.images.in_place("validation")
     devices = _open_devices(job)
     checkpoint = load_checkpoint(trained)
     replicas = devices.choices.replicas

@@ -42,6 +42,8 @@ class LoopResult:
     sums: np.ndarray
     seconds: float
     input_wait_seconds: float
+    skipped_images: int
+    """Damaged ones, which the pipeline replaced with padding."""
 
 
 class TrainStep:
@@ -83,10 +85,13 @@ class TrainStep:
 
     def _timed(self, batches: Any, steps: int, passes: int) -> LoopResult:
         started = time.perf_counter()
+        skipped_before = self._state.value(self._state.guard.skipped_steps)
         variables.from_host(self._strategy, self._sums, np.zeros(scoring.SUMS, np.float32))
         waited = float(self.loop(batches, tf.constant(steps), tf.constant(passes)))
         sums = self._state.value(self._sums)
-        return LoopResult(sums, time.perf_counter() - started, waited)
+        skipped = self._state.value(self._state.guard.skipped_steps) - skipped_before
+        padding = int((steps - skipped) * self._layout.global_batch - sums[-1])
+        return LoopResult(sums, time.perf_counter() - started, waited, padding)
 
     def _loop(self, batches: Any, steps: tf.Tensor, passes: tf.Tensor) -> tf.Tensor:
         """Returns the seconds spent waiting for input."""

@@ -15,6 +15,7 @@ _OF_ITS_DATA = {
     "Input.validation_images",
     "Input.num_classes",
     "Input.label_base",
+    "Input.holdout_fraction",
 }
 
 

@@ -1,0 +1,99 @@
+"""Checks and converts single images with Pillow, to the same pixels as the pipeline decodes.
+
+Transparency is dropped, and EXIF orientation is ignored, as in all published results.
+"""
+
+from __future__ import annotations
+
+import io
+import re
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+from PIL import Image
+
+MAX_PIXELS = 100_000_000
+_MAX_JPEG_SIDE = 65_500
+_MARKER_IN_SCAN = re.compile(rb"\xff[^\x00\xd0-\xd7\xff]")
+_TOO_LARGE = f"it has more than {MAX_PIXELS:,} pixels"
+_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "WEBP", "TIFF", "PPM", "AVIF")
+
+
+class BadImage(ValueError):
+    """Says why, in a clause."""
+
+
+@contextmanager
+def _opened(content: bytes) -> Iterator[Image.Image]:
+    try:
+        with warnings.catch_warnings(action="ignore"):  # Broken EXIF is common, and harmless.
+            image = Image.open(io.BytesIO(content), formats=_FORMATS)
+            if image.width * image.height > MAX_PIXELS:
+                raise BadImage(_TOO_LARGE)
+            yield image
+    except Image.DecompressionBombError:
+        raise BadImage(_TOO_LARGE) from None
+    except Image.UnidentifiedImageError:
+        raise BadImage(
+            "it is not an image of a known format" if content else "it is empty"
+        ) from None
+    except BadImage:
+        raise
+    except (OSError, ValueError, SyntaxError, EOFError) as error:
+        raise BadImage(f"it is damaged ({error})") from None
+
+
+def _rgb(image: Image.Image) -> Image.Image:
+    if image.mode.startswith("I"):  # Pillow would clip 16 bits rather than scale them.
+        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    return image.convert("RGB")
+
+
+def decode(content: bytes, in_place: bool = False) -> Image.Image:
+    """With `in_place`, also refuses what only Pillow can read and the pipeline cannot."""
+    with _opened(content) as image:
+        if in_place and (kind := _beyond_tensorflow(image, content)):
+            raise BadImage(f"it is {kind}, which `resnet-trainer prepare` must convert first")
+        return _rgb(image)
+
+
+def _beyond_tensorflow(image: Image.Image, content: bytes) -> str | None:
+    if image.format == "WEBP" and getattr(image, "is_animated", False):
+        return "an animated WebP"
+    if image.format == "BMP" and (content[28] not in (8, 24, 32) or content[30] in (1, 2)):
+        return "a compressed or low-colour BMP"
+    return f"a {image.format} file" if image.format in ("TIFF", "PPM", "AVIF") else None
+
+
+def for_shard(
+    content: bytes, short_side: int | None
+) -> tuple[bytes, tuple[int, int], tuple[int, int]]:
+    """The bytes to store, their width and height, and the original's. A good JPEG is kept."""
+    with _opened(content) as image:
+        original = size = image.size
+        if short_side and min(size) > short_side:
+            scale = short_side / min(size)
+            size = (round(size[0] * scale), round(size[1] * scale))
+            image.draft(None, size)
+        elif image.format == "JPEG" and image.mode in ("RGB", "L"):
+            if not _is_one_whole_scan(image, content):
+                image.load()
+            return content, size, original
+        converted, encoded = _rgb(image), io.BytesIO()
+        if size != original:
+            converted = converted.resize(size, Image.Resampling.LANCZOS)
+        if max(size) > _MAX_JPEG_SIDE:
+            converted.save(encoded, "PNG")
+        elif size != original:
+            converted.save(encoded, "JPEG", quality=90)
+        else:
+            converted.save(encoded, "JPEG", quality=95, subsampling=0)
+        return encoded.getvalue(), size, original
+
+
+def _is_one_whole_scan(image: Image.Image, content: bytes) -> bool:
+    """Whether the first marker after the header ends the image. Much faster than decoding."""
+    marker = _MARKER_IN_SCAN.search(content, image.fp.tell())  # type: ignore[attr-defined]
+    return marker is not None and marker[0] == b"\xff\xd9"

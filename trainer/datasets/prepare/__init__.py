@@ -1,0 +1,1 @@
+"""Converts a data set of any form into shuffled shards in the classic format."""

@@ -1,0 +1,69 @@
+"""Fetches Imagenette, and unpacks an archive of class folders."""
+
+from __future__ import annotations
+
+import hashlib
+import http.client
+import os
+import posixpath
+import shutil
+import tarfile
+import urllib.request
+import zlib
+
+from trainer.errors import TrainerError, UsageError
+from trainer.monitor import Monitor
+
+IMAGENETTE_URL = "https://s3.amazonaws.com/fast-ai-imageclas/imagenette2-160.tgz"
+IMAGENETTE_BYTES = 99_003_388
+IMAGENETTE_SHA256 = "64d0c4859f35a461889e0147755a999a48b49bf38a7e0f9bd27003f10db02fe5"
+
+
+def fetch_imagenette(scratch: str, url: str | None, monitor: Monitor) -> str:
+    url, path = url or IMAGENETTE_URL, os.path.join(scratch, "imagenette.tgz")
+    if os.path.exists(path):
+        return path
+    digest = hashlib.sha256()
+    try:
+        with (
+            urllib.request.urlopen(url, timeout=60) as response,
+            open(f"{path}.partial", "wb") as file,
+            monitor.task("Downloading", IMAGENETTE_BYTES) as update,
+        ):
+            while file.tell() <= IMAGENETTE_BYTES and (chunk := response.read(1 << 20)):
+                file.write(chunk)
+                digest.update(chunk)
+                update(file.tell(), "")
+    except (OSError, ValueError, http.client.HTTPException) as error:
+        raise TrainerError(
+            f"Cannot download {url}: {error}. Check the connection, or name a mirror with --url."
+        ) from None
+    if digest.hexdigest() != IMAGENETTE_SHA256:
+        raise UsageError(
+            f"What {url} sent does not have Imagenette's checksum. Try again, or use another --url."
+        )
+    os.replace(f"{path}.partial", path)
+    return path
+
+
+def unpack(archive_path: str, scratch: str) -> str:
+    """Writes plain files only, and only below the folder that it returns."""
+    folder = os.path.join(scratch, "unpacked")
+    shutil.rmtree(folder, ignore_errors=True)
+    os.makedirs(folder)
+    try:
+        with tarfile.open(archive_path, "r|*") as archive:
+            for member in archive:
+                name = posixpath.normpath(member.name)
+                if name.startswith(("/", "../")) or not (member.isfile() or member.isdir()):
+                    raise UsageError(
+                        f"{archive_path} has the member {member.name}, which is a link or lies "
+                        "outside the archive. Unpack it yourself if you trust it."
+                    )
+                if content := archive.extractfile(member):
+                    os.makedirs(os.path.dirname(os.path.join(folder, name)), exist_ok=True)
+                    with open(os.path.join(folder, name), "wb") as file:
+                        shutil.copyfileobj(content, file)
+    except (tarfile.TarError, zlib.error, EOFError) as error:
+        raise UsageError(f"{archive_path} is damaged ({error}). Copy it again.") from None
+    return folder

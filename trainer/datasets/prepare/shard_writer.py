@@ -1,0 +1,98 @@
+"""Writes one shard. Its bytes depend on its items alone, whichever process does it and when."""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+import os
+import tempfile
+from collections.abc import Sequence
+
+from trainer import storage
+from trainer.datasets import pictures, samples, tfrecord
+from trainer.datasets.classes import readable_name
+from trainer.datasets.image_set import BOX_KEYS, CLASSIC_KEYS, SYNSET_KEY, Item, RecordSplit
+from trainer.datasets.label_files import Box, stem
+from trainer.errors import UsageError
+from trainer.records.manifest import PREPARING, FinishedShard, Shard
+
+
+@dataclasses.dataclass(frozen=True)
+class ShardTask:
+    destination: str
+    name: str
+    items: list[Item]
+    records: RecordSplit | None
+    boxes: dict[str, list[Box]]
+    classes: list[str]
+    short_side: int | None
+    skip_damaged: bool
+
+
+def receipt_path(destination: str, name: str) -> str:
+    return storage.join(destination, PREPARING, f"{name}.json")
+
+
+def write_shard(task: ShardTask) -> FinishedShard:
+    remote = storage.is_remote(task.destination)
+    scratch = tempfile.gettempdir() if remote else storage.join(task.destination, PREPARING)
+    partial = os.path.join(scratch, f"{task.name}{f'.{os.getpid()}' * remote}.partial")
+    digest, per_class, skipped, with_boxes = hashlib.sha256(), [0] * len(task.classes), [], 0
+    with open(partial, "wb") as file:
+        for item in task.items:
+            sample = samples.read_item(item, task.records)
+            features = sample if isinstance(sample, samples.Fault) else to_features(sample, task)
+            if isinstance(features, samples.Fault):
+                if not task.skip_damaged:
+                    raise UsageError(f"{features} To leave such images out, pass --skip_damaged.")
+                skipped.append(str(features))
+                continue
+            framed = tfrecord.frame(tfrecord.serialise_example(features))
+            file.write(framed)
+            digest.update(framed)
+            per_class[int(features[CLASSIC_KEYS.label][0]) - 1] += 1
+            with_boxes += BOX_KEYS[0] in features
+        size = file.tell()
+    path = storage.join(task.destination, task.name)
+    storage.store_for(path).move_in(partial, path)
+    shard = Shard(name=task.name, images=sum(per_class), bytes=size, sha256=digest.hexdigest())
+    finished = FinishedShard(
+        shard=shard, per_class=per_class, with_boxes=with_boxes, skipped=skipped
+    )
+    finished.write(receipt_path(task.destination, task.name))
+    return finished
+
+
+def to_features(
+    sample: samples.Sample, task: ShardTask
+) -> dict[str, tfrecord.Values] | samples.Fault:
+    try:
+        content, (width, height), original = pictures.for_shard(sample.content, task.short_side)
+    except pictures.BadImage as error:
+        return samples.unreadable(sample.place, error)
+    name = task.classes[sample.label]
+    features: dict[str, tfrecord.Values] = {
+        CLASSIC_KEYS.image: [content],
+        CLASSIC_KEYS.label: [sample.label + 1],
+        CLASSIC_KEYS.name: [os.fsencode(sample.file_name)],
+        SYNSET_KEY: [os.fsencode(name)],
+        "image/class/text": [os.fsencode(readable_name(name))],
+        "image/format": [b"JPEG" if content.startswith(b"\xff\xd8") else b"PNG"],
+        "image/colorspace": [b"RGB"],
+        "image/channels": [3],
+        "image/height": [height],
+        "image/width": [width],
+    }
+    if sides := sample.boxes or _as_fractions(task.boxes.get(stem(sample.file_name), []), original):
+        features |= dict(zip(BOX_KEYS, sides, strict=True))
+        features["image/object/bbox/label"] = [sample.label + 1] * len(sides[0])
+    return features
+
+
+def _as_fractions(boxes: list[Box], size: tuple[int, int]) -> Sequence[Sequence[float]]:
+    width, height = size
+    scaled = (
+        [min(side, 1.0) for side in (top / height, left / width, bottom / height, right / width)]
+        for left, top, right, bottom in boxes
+    )
+    return list(zip(*(box for box in scaled if box[0] < box[2] and box[1] < box[3]), strict=True))

@@ -1,0 +1,146 @@
+"""Reads every image of a data set, and says what would make training go wrong."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import io
+import itertools
+import math
+from typing import Any
+
+from PIL import Image, ImageOps
+
+from trainer import storage
+from trainer.config import Input
+from trainer.datasets import contact_sheet, pictures, samples
+from trainer.datasets.classes import IMAGENET_IMAGES, imagenet_names
+from trainer.datasets.discovery import discover
+from trainer.datasets.image_set import ImageSet, RecordSplit
+from trainer.datasets.shard_scan import Scan
+from trainer.datasets.source import SPLITS, Request
+from trainer.datasets.workers import in_parallel
+from trainer.errors import UsageError
+from trainer.monitor import Monitor
+
+_PICTURES_PER_SPLIT = 24
+
+
+@dataclasses.dataclass
+class _Findings:
+    labels: list[int] = dataclasses.field(default_factory=list)
+    faults: list[str] = dataclasses.field(default_factory=list)
+    pictures: list[tuple[Image.Image, int]] = dataclasses.field(default_factory=list)
+
+
+def verify(options: Input, monitor: Monitor, sheet_path: str | None = None) -> dict[str, Any]:
+    result: dict[str, Any] = {
+        "form": None,
+        "classes": [],
+        "splits": {split: {"images": 0, "per_class": {}} for split in SPLITS},
+        "problems": [],
+        "warnings": [],
+    }
+    try:
+        if sheet_path:
+            storage.check_writable(sheet_path)
+        source = discover(options.data_dir)
+        images = source.index(Request(options, monitor=monitor))
+    except UsageError as error:
+        return result | {"problems": [str(error)]}
+
+    in_place = not (source.packed or images.cannot_read_in_place)
+    per_class, sheets = {}, []
+    for name in filter(images.splits.__contains__, SPLITS):
+        scan, shown = _read_split(images, name, in_place, bool(sheet_path), monitor)
+        per_class[name] = [
+            scan.per_label.get(str(label), 0) for label in range(len(images.classes))
+        ]
+        result["splits"][name] = {
+            "images": sum(scan.counts),
+            "per_class": dict(zip(images.classes, per_class[name], strict=True)),
+        }
+        images.problems += scan.damage
+        if name == "train" and isinstance(images.splits[name], RecordSplit):
+            images.check_order(scan.in_class_order)
+        if shown:
+            sheets.append(contact_sheet.draw(shown, name))
+    images.check_classes(per_class)
+    counts = {name: split["images"] for name, split in result["splits"].items()}
+    try:
+        # Validation alone serves `evaluate`, so that is no problem.
+        dataclasses.replace(images, problems=[]).require("validation")
+    except UsageError as error:
+        images.problems.append(str(error))
+    if sheet_path and sheets:
+        _save(sheets, sheet_path)
+    return result | {
+        "form": images.form,
+        "classes": images.classes,
+        "problems": list(dict.fromkeys(images.problems + images.doubts)),
+        "warnings": _warnings(images, counts, in_place),
+    }
+
+
+def _read_split(
+    images: ImageSet, name: str, in_place: bool, with_pictures: bool, monitor: Monitor
+) -> tuple[Scan, list[tuple[Image.Image, str]]]:
+    split = images.splits[name]
+    stride = math.ceil(split.images / _PICTURES_PER_SPLIT) if with_pictures else 0
+    parts, sizes = itertools.tee(samples.parts_of(split))
+    starts = itertools.accumulate((part.images for part in sizes), initial=0)
+    tasks = ((part, start, stride, in_place) for part, start in zip(parts, starts, strict=False))
+
+    scan, per_label, shown = Scan(), collections.Counter[int](), []
+    with monitor.task(f"Reading {name}", split.images) as update:
+        for found in in_parallel(_read_part, tasks, split.images, storage.is_remote(images.root)):
+            per_label.update(found.labels)
+            scan.counts.append(len(found.labels))
+            scan.repeats += sum(a == b for a, b in itertools.pairwise(found.labels))
+            scan.damage += found.faults
+            shown += [(picture, images.classes[label]) for picture, label in found.pictures]
+            update(per_label.total(), "")
+    scan.per_label = {str(label): count for label, count in per_label.items()}
+    return scan, shown
+
+
+def _read_part(task: tuple[samples.Part, int, int, bool]) -> _Findings:
+    part, start, stride, in_place = task
+    found = _Findings()
+    for index, sample in enumerate(part.samples(), start):
+        if isinstance(sample, samples.Fault):
+            found.faults.append(str(sample))
+            continue
+        found.labels.append(sample.label)
+        try:
+            picture = pictures.decode(sample.content, in_place)
+        except pictures.BadImage as error:
+            found.faults.append(str(samples.unreadable(sample.place, error)))
+            continue
+        if stride and index % stride == 0:
+            found.pictures.append((ImageOps.fit(picture, (128, 128)), sample.label))
+    return found
+
+
+def _warnings(images: ImageSet, counts: dict[str, int], in_place: bool) -> list[str]:
+    warnings = list(images.notes)
+    if not counts["train"]:
+        warnings.append("There are no training images, so this serves `evaluate` only.")
+    if any(name in imagenet_names() for name in images.classes):
+        warnings += [
+            f"The {name} split has {count:,} of full ImageNet's {IMAGENET_IMAGES[name]:,} images."
+            for name, count in counts.items()
+            if 0 < count < IMAGENET_IMAGES[name]
+        ]
+    if not in_place:
+        warnings.append("This form needs `resnet-trainer prepare` before training.")
+    return warnings
+
+
+def _save(sheets: list[Image.Image], path: str) -> None:
+    page = Image.new("RGB", (sheets[0].width, sum(sheet.height for sheet in sheets)))
+    for sheet, top in zip(sheets, [0, sheets[0].height], strict=False):
+        page.paste(sheet, (0, top))
+    content = io.BytesIO()
+    page.save(content, "JPEG" if path.lower().endswith((".jpg", ".jpeg")) else "PNG")
+    storage.store_for(path).write(path, content.getvalue())

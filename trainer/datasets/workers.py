@@ -1,0 +1,63 @@
+"""Spreads work over every core, in memory that does not grow with the amount of work."""
+
+from __future__ import annotations
+
+import collections
+import multiprocessing
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
+from typing import TypeVar
+
+import psutil
+
+Task = TypeVar("Task")
+Result = TypeVar("Result")
+
+# Starting a process takes as long as reading this many images.
+_IMAGES_WORTH_A_PROCESS = 500
+_REMOTE_THREADS = 32
+
+
+def in_parallel(
+    work: Callable[[Task], Result], tasks: Iterable[Task], images: int, remote: bool
+) -> Iterator[Result]:
+    """Results come in the order of the tasks."""
+    pool: Executor
+    if remote:  # The network is the limit, and each process would have to import TensorFlow.
+        count = _REMOTE_THREADS
+        pool = ThreadPoolExecutor(count)
+    elif (count := min(_cores(), images // _IMAGES_WORTH_A_PROCESS)) > 1:
+        pool = ProcessPoolExecutor(count, multiprocessing.get_context("spawn"), _serve_parent)
+    else:
+        yield from map(work, tasks)
+        return
+    waiting: collections.deque[Future[Result]] = collections.deque()
+    try:
+        for task in tasks:
+            waiting.append(pool.submit(work, task))
+            if len(waiting) > 2 * count:
+                yield waiting.popleft().result()
+        while waiting:
+            yield waiting.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _cores() -> int:
+    process = psutil.Process()
+    return len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else os.cpu_count() or 1
+
+
+def _serve_parent() -> None:
+    """Leaves Ctrl-C to the parent, and ends with it even if it is killed."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+
+    def end_with_parent() -> None:
+        if parent := multiprocessing.parent_process():
+            parent.join()
+            os._exit(1)
+
+    threading.Thread(target=end_with_parent, daemon=True).start()
