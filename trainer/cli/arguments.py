@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
+import math
 import re
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
@@ -78,6 +80,21 @@ def _at_least(lowest: int) -> Callable[[str], int]:
     return whole_number
 
 
+def _positive(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 < float(text) < math.inf:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number above 0")
+
+
+def _accuracy(text: str) -> float:
+    value = _positive(text.removesuffix("%"))
+    if value > 100:
+        raise argparse.ArgumentTypeError("it cannot be above 100%")
+    # Rounded, or 75.7 / 100 would lie a hair above 0.757.
+    return round(value / 100, 12) if value > 1 or text.endswith("%") else value
+
+
 def _trained_model(parser: argparse.ArgumentParser) -> None:
     _paths(parser, "model_dir")
     parser.add_argument(
@@ -129,7 +146,43 @@ def _verify(parser: argparse.ArgumentParser) -> None:
     _gin(parser)
 
 
-_COMMANDS = [_train, _evaluate, _prepare, _verify]
+def _benchmark(parser: argparse.ArgumentParser) -> None:
+    """Time the training step and the input, here or over a sweep of Benchmark settings."""
+    _paths(parser, "data_dir")
+    parser.add_argument(
+        "--output", metavar="FILE", help="keep the results; a sweep resumes from it"
+    )
+    _gin(parser)
+
+
+def _tune(parser: argparse.ArgumentParser) -> None:
+    """Search for faster settings that leave the recipe alone, and write them as a gin file."""
+    _paths(parser, "data_dir")
+    parser.add_argument("--output", metavar="FILE.gin", required=True)
+    parser.add_argument("--minutes", type=_positive, default=20, help="the budget (default: 20)")
+    _gin(parser)
+
+
+def _report(parser: argparse.ArgumentParser) -> None:
+    """Make an HTML page, Markdown and CSV from run folders and benchmark files."""
+    parser.add_argument("inputs", nargs="*", metavar="RUN_OR_BENCHMARK")
+    parser.add_argument("--output", metavar="FOLDER", required=True)
+    parser.add_argument(
+        "--target", type=_accuracy, default=0.757, help="top-1, as 0.757 or 75.7%% (the default)"
+    )
+    parser.add_argument(
+        "--price",
+        action="append",
+        default=[],
+        metavar="[INPUT=]PRICE",
+        help="dollars an hour (12.24), with the reserved price (12.24/8.4), or a machine in the "
+        "dated price table (p3.8xlarge)",
+    )
+    parser.add_argument("--published", action="store_true", help="add three studies' figures")
+    _gin(parser)
+
+
+_COMMANDS = [_train, _evaluate, _prepare, _verify, _benchmark, _tune, _report]
 
 
 def parse(words: Sequence[str]) -> argparse.Namespace:

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import trainer
 from trainer.cli.arguments import SETTING_OF_FLAG
+from trainer.cli.display import as_text
 from trainer.monitor import Monitor, format_duration
 
 if TYPE_CHECKING:
@@ -104,3 +105,40 @@ def verify(arguments: Namespace, monitor: Monitor) -> Outcome:
     lines += [f"Warning: {warning}" for warning in result["warnings"]]
     lines += [f"Problem: {problem}" for problem in result["problems"]] or ["No problems found."]
     return Outcome(result, "\n".join(lines), 2 if result["problems"] else 0)
+
+
+def benchmark(arguments: Namespace, monitor: Monitor) -> Outcome:
+    config = _config(arguments)
+    from trainer.benchmark import sweep
+    from trainer.report.sources import Sweep
+    from trainer.report.throughput import cells_table, rows_of
+
+    file = sweep.benchmark(config, arguments.output, monitor)
+    columns, cells, shared = cells_table(rows_of(Sweep("", file, None))).shown()
+    lines = [as_text([column.title for column in columns], cells), shared]
+    if any(result.shortened for result in file.results):
+        lines.append(
+            "The method was shortened to save time. For 5 runs of 100 steps after 10 of warm-up, "
+            "set Benchmark.seconds_per_cell = None."
+        )
+    statuses = {result.status for result in file.results}
+    failed = "failed" in statuses and "ok" not in statuses
+    return Outcome(file.to_json(), "\n".join(filter(None, [*lines, file.verdict])), int(failed))
+
+
+def tune(arguments: Namespace, monitor: Monitor) -> Outcome:
+    config = _config(arguments)
+    from trainer.benchmark import tuning
+
+    result = tuning.tune(config, arguments.output, arguments.minutes, monitor)
+    usage = f"Use it with --gin_file {shlex.quote(arguments.output)}"
+    return Outcome(result, tuning.overlay(result) + usage)
+
+
+def report(arguments: Namespace, monitor: Monitor) -> Outcome:
+    config = _config(arguments)
+    from trainer.report import job
+
+    options = job.Options(arguments.target, arguments.price, arguments.published, config)
+    result = job.report(arguments.inputs, arguments.output, options)
+    return Outcome(result, "\n".join([*result["findings"], f"Open {result['html']}"]))

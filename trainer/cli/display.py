@@ -68,3 +68,16 @@ def _new_bars() -> Any:
         redirect_stdout=False,
         redirect_stderr=False,
     )
+
+
+def as_text(titles: list[str], rows: list[list[str]]) -> str:
+    from rich.console import Console
+    from rich.table import Table
+
+    table = Table(*titles, box=None, pad_edge=False)
+    for row in rows:
+        table.add_row(*row)
+    console = Console(width=240, color_system=None, markup=False)
+    with console.capture() as captured:
+        console.print(table)
+    return "\n".join(line.rstrip() for line in captured.get().splitlines())

@@ -1,5 +1,5 @@
 """Frozen, validated settings. The only package that knows gin."""
 
-from trainer.config.sections import Config, Input, Model, Recipe, Run, Runtime
+from trainer.config.sections import Benchmark, Config, Input, Model, Recipe, Run, Runtime
 
-__all__ = ["Config", "Input", "Model", "Recipe", "Run", "Runtime"]
+__all__ = ["Benchmark", "Config", "Input", "Model", "Recipe", "Run", "Runtime"]

@@ -28,8 +28,13 @@ _PER_MACHINE = {
 _ONE_LAUNCH = {"Run.allow_changes"}
 
 
-def to_gin(config: Config) -> str:
-    settings = {key: value for key, value in config.settings().items() if key not in _ONE_LAUNCH}
+def _of_a_run(settings: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in settings.items() if not key.startswith("Benchmark.")}
+
+
+def to_gin(config: Config, only_chosen: bool = False) -> str:
+    settings = _of_a_run(config.chosen() if only_chosen else config.settings())
+    settings = {key: value for key, value in settings.items() if key not in _ONE_LAUNCH}
     blocks = []
     if config.model.builder:
         builder = settings["Model.builder"] = as_builder(config.model.builder)
@@ -40,7 +45,7 @@ def to_gin(config: Config) -> str:
 
 
 def to_json(config: Config) -> dict[str, Any]:
-    settings = config.settings()
+    settings = _of_a_run(config.settings())
     if config.model.builder:
         builder = as_builder(config.model.builder)
         settings["Model.builder"] = "; ".join([repr(builder), *sorted(builder.bindings)])

@@ -22,10 +22,34 @@ Share = Annotated[float, Field(gt=0, le=1)]
 Path = Annotated[str, Field(min_length=1)]
 Auto = Literal["auto"]
 
-ModelName = Literal["resnet18", "resnet34", "resnet50", "resnet101", "resnet152"]
+ModelName = Literal[
+    "resnet18", "resnet34", "resnet50", "resnet101", "resnet152", "inception_v3", "vgg16", "alexnet"
+]
 Strategy = Literal["one_device", "mirrored", "multi_worker_mirrored", "central_storage", "tpu"]
 Precision = Literal["float32", "mixed_float16", "mixed_bfloat16"]
 AllReduce = Literal["nccl", "hierarchical_copy", "reduction_to_one_device", "ring"]
+Update = Literal[
+    "auto",
+    "central_storage_cpu",
+    "central_storage_gpu",
+    "mirrored_nccl",
+    "mirrored_hierarchical_copy",
+    "mirrored_one_device",
+    "multi_worker",
+]
+
+# The usual and the smallest image size of the models that are not ResNets.
+IMAGE_SIZES = {"inception_v3": (299, 75), "vgg16": (224, 32), "alexnet": (227, 67)}
+# The keys of a benchmark cell, and the settings that sweep them.
+AXES = {
+    "model": "models",
+    "batch_size": "batch_sizes",
+    "precision": "precisions",
+    "devices": "devices",
+    "update": "updates",
+    "data": "data",
+    "input_threads": "input_threads",
+}
 
 
 @dataclass(frozen=True, config=_STRICT)
@@ -145,6 +169,27 @@ class Run:
         return self
 
 
+@dataclass(frozen=True, config=_STRICT)
+class Benchmark:
+    models: tuple[ModelName, ...] = ()
+    batch_sizes: tuple[Count, ...] = ()
+    precisions: tuple[Precision | Auto, ...] = ()
+    devices: tuple[Count, ...] = ()
+    updates: tuple[Update, ...] = ()
+    data: tuple[Literal["synthetic", "real", "input_only"], ...] = ()
+    input_threads: tuple[Count | Auto, ...] = ()
+    cells: tuple[dict[str, Any], ...] = ()
+    runs: Count = 5
+    warmup_steps: Annotated[int, Field(ge=0)] = 10
+    steps: Count = 100
+    seconds_per_cell: Positive | Auto | None = "auto"
+
+
+def image_sizes(model: Model) -> tuple[int, int]:
+    """The usual one and the smallest."""
+    return IMAGE_SIZES.get("" if model.builder else model.name, (224, 8))
+
+
 def unsupported(strategy: str, precision: str, xla: bool | str, all_reduce: str) -> str | None:
     """Why TensorFlow cannot run this pairing, and what to use instead."""
     if precision == "mixed_float16" and strategy in ("central_storage", "tpu"):
@@ -174,7 +219,7 @@ def unsupported(strategy: str, precision: str, xla: bool | str, all_reduce: str)
 
 
 SECTIONS: dict[str, type] = {
-    section.__name__: section for section in (Model, Recipe, Input, Runtime, Run)
+    section.__name__: section for section in (Model, Recipe, Input, Runtime, Run, Benchmark)
 }
 
 
@@ -185,6 +230,7 @@ class Config:
     input: Input = dataclasses.field(default_factory=Input)
     runtime: Runtime = dataclasses.field(default_factory=Runtime)
     run: Run = dataclasses.field(default_factory=Run)
+    benchmark: Benchmark = dataclasses.field(default_factory=Benchmark)
     bound: frozenset[str] = dataclasses.field(default=frozenset(), compare=False, repr=False)
     """The settings that the user named, even if only to give the default."""
 
@@ -198,7 +244,7 @@ class Config:
 
     def chosen(self) -> dict[str, Any]:
         """The settings that the user named or changed."""
-        defaults = Config().settings()
+        defaults = Config().settings() | {"Input.image_size": image_sizes(self.model)[0]}
         return {
             key: value
             for key, value in self.settings().items()

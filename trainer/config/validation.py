@@ -11,7 +11,7 @@ from typing import Any
 
 import pydantic
 
-from trainer.config.sections import SECTIONS, Config
+from trainer.config.sections import AXES, SECTIONS, Config, image_sizes
 from trainer.errors import UsageError, suggest
 
 KEYS = [
@@ -48,7 +48,28 @@ def build(settings: Mapping[str, Any], origins: Mapping[str, str] | None = None)
             key = f"{name}.{first['loc'][0]}"
             origin = f"{origins[key]}: " if origins and key in origins else ""
             raise UsageError(origin + _wrong_value(key, settings[key])) from None
+    usual_size, smallest_size = image_sizes(sections["model"])
+    if "Input.image_size" not in settings:
+        sections["input"] = dataclasses.replace(sections["input"], image_size=usual_size)
+    if sections["input"].image_size < smallest_size:
+        raise UsageError(
+            f"{sections['model'].name} needs Input.image_size = {smallest_size} or more."
+        )
+    for cell in sections["benchmark"].cells:
+        _check_cell(cell)
     return Config(**sections, bound=frozenset(settings))
+
+
+def _check_cell(cell: Mapping[str, Any]) -> None:
+    for axis, value in cell.items():
+        if axis not in AXES:
+            hint = suggest(axis, AXES) or f" The keys are {', '.join(AXES)}."
+            raise UsageError(f"Benchmark.cells has a cell with the key {axis!r}.{hint}")
+        key, values = (
+            f"Benchmark.{AXES[axis]}",
+            value if isinstance(value, list | tuple) else [value],
+        )
+        build({key: values}, {key: "In Benchmark.cells"})
 
 
 def _frozen(value: Any) -> Any:

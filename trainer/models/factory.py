@@ -11,7 +11,10 @@ import tf_keras as keras
 
 from trainer.config import Config
 from trainer.errors import TrainerError, UsageError
+from trainer.models.classics import alexnet, inception_v3, vgg16
 from trainer.models.resnet import resnet
+
+_CLASSICS = {"inception_v3": inception_v3, "vgg16": vgg16, "alexnet": alexnet}
 
 
 def build_model(config: Config, num_classes: int, precision: str = "float32") -> keras.Model:
@@ -24,6 +27,8 @@ def build_model(config: Config, num_classes: int, precision: str = "float32") ->
     try:
         if config.model.builder:
             return _users_model(config.model.builder, num_classes, config.input.image_size)
+        if classic := _CLASSICS.get(config.model.name):
+            return classic(config.model, num_classes, config.input.image_size)
         return resnet(config.model, num_classes)
     finally:
         keras.mixed_precision.set_global_policy(earlier)

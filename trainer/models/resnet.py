@@ -8,6 +8,7 @@ import tensorflow as tf
 import tf_keras as keras
 
 from trainer.config import Model
+from trainer.models.layers import classifier, image_input
 
 BLOCKS_PER_STAGE = {
     "resnet18": (2, 2, 2, 2),
@@ -20,7 +21,7 @@ _WITHOUT_BOTTLENECKS = ("resnet18", "resnet34")
 
 
 def resnet(config: Model, num_classes: int) -> keras.Model:
-    images = keras.Input((None, None, 3), dtype=keras.mixed_precision.global_policy().compute_dtype)
+    images = image_input(None)
     x = _norm(_conv(images, 64, 7, 2, "conv1"), config, "bn1")
     # Zeros do for padding here, as nothing is negative after the ReLU.
     x = keras.layers.ZeroPadding2D(1)(keras.layers.ReLU()(x))
@@ -30,13 +31,7 @@ def resnet(config: Model, num_classes: int) -> keras.Model:
             stride = 2 if stage > 0 and block == 0 else 1
             x = _block(x, config, 64 << stage, stride, f"layer{stage + 1}.{block}")
     x = keras.layers.GlobalAveragePooling2D()(x)
-    logits = keras.layers.Dense(
-        num_classes,
-        kernel_initializer=keras.initializers.RandomNormal(stddev=0.01),
-        dtype="float32",
-        name="fc",
-    )(x)
-    return keras.Model(images, logits, name=config.name)
+    return keras.Model(images, classifier(num_classes)(x), name=config.name)
 
 
 def _block(x: tf.Tensor, config: Model, width: int, stride: int, name: str) -> tf.Tensor:

@@ -91,6 +91,20 @@ def gpu_memory_bytes() -> list[int]:
     return []
 
 
+def gpu_ids() -> list[str]:
+    """As CUDA_VISIBLE_DEVICES takes them."""
+    with contextlib.suppress(pynvml.NVMLError), nvml_devices() as handles:
+        return list(map(pynvml.nvmlDeviceGetUUID, handles))
+    return []
+
+
+def gpu_joules(count: int) -> float | None:
+    """What the first `count` GPUs have used since the driver loaded; known from the V100 on."""
+    with contextlib.suppress(pynvml.NVMLError), nvml_devices() as handles:
+        return sum(map(pynvml.nvmlDeviceGetTotalEnergyConsumption, handles[:count])) / 1000 or None
+    return None
+
+
 def gpu_driver() -> str | None:
     with contextlib.suppress(pynvml.NVMLError), nvml_devices() as handles:
         return pynvml.nvmlSystemGetDriverVersion() if handles else None

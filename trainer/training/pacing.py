@@ -15,6 +15,10 @@ _SECONDS_PER_LOOP = 2.0
 _MAX_GROWTH = 8
 
 
+def steps_in_a_loop(step_seconds: float) -> int:
+    return max(int(_SECONDS_PER_LOOP / step_seconds), 1)
+
+
 class Pacer:
     def __init__(self, config: Config, timeline: Timeline, peers: Peers, stop: StopRequest) -> None:
         self._config, self._timeline, self._peers, self._stop = config, timeline, peers, stop
@@ -34,8 +38,8 @@ class Pacer:
 
     def measured(self, steps: int, seconds: float) -> None:
         if self._config.runtime.steps_per_loop == "auto":
-            fitting = int(_SECONDS_PER_LOOP * steps / seconds)
-            self.steps_per_loop = max(1, min(fitting, self.steps_per_loop * _MAX_GROWTH))
+            longest = self.steps_per_loop * _MAX_GROWTH
+            self.steps_per_loop = min(steps_in_a_loop(seconds / steps), longest)
 
     def next_loop(self, step: int) -> int:
         run = self._config.run

@@ -77,7 +77,9 @@ class Plan:
     @property
     def model_name(self) -> str:
         model = self.config.model
-        return repr(model.builder) if model.builder else f"{model.name} {model.version}"
+        if model.builder:
+            return repr(model.builder)
+        return f"{model.name} {model.version}" if model.name.startswith("resnet") else model.name
 
     @property
     def notes(self) -> list[str]:

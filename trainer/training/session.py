@@ -6,17 +6,12 @@ import dataclasses
 import logging
 from typing import Any
 
-import tensorflow as tf
-
 from trainer import storage
-from trainer.config import Config
 from trainer.errors import UsageError
-from trainer.models.factory import build_model
-from trainer.models.footprint import Footprint, measure
 from trainer.records.run import Progress, RunFolder, Summary
 from trainer.runtime.devices import Devices
 from trainer.storage.lock import FolderLock
-from trainer.training import continuity
+from trainer.training import assembly, continuity
 from trainer.training.checkpoints import Checkpoint, Checkpoints
 from trainer.training.evaluation import Evaluator
 from trainer.training.failures import out_of_memory_explained
@@ -26,7 +21,7 @@ from trainer.training.journal import Journal
 from trainer.training.ledger import Ledger
 from trainer.training.loop import TrainingLoop
 from trainer.training.pacing import Pacer
-from trainer.training.plan import BatchLayout, Plan, images_that_fit, lay_out
+from trainer.training.plan import BatchLayout, Plan
 from trainer.training.profiler import ProfilerWindow
 from trainer.training.state import ModelState, TrainState, model_tensors, weights_sha256
 from trainer.training.step import TrainStep
@@ -47,7 +42,7 @@ def dry_run(job: Job) -> dict[str, Any]:
 def train(job: Job, folder: RunFolder, lock: FolderLock) -> tuple[dict[str, Any], int | None]:
     """Returns the summary, and the signal that stopped the run if one did."""
     config, peers = job.config, job.peers
-    devices = _open_devices(job)
+    devices = assembly.open_devices(config, job.peers)
     plan = _plan(job, devices)
     job.monitor.facts("Plan", plan.rows())
     peers.require_same(dataclasses.asdict(plan.layout), "Set Runtime.accumulation_steps.")
@@ -83,14 +78,14 @@ def train(job: Job, folder: RunFolder, lock: FolderLock) -> tuple[dict[str, Any]
 
 def evaluate(job: Job, trained: TrainedModel) -> dict[str, Any]:
     config, split = job.config, job.images.in_place("validation")
-    devices = _open_devices(job)
+    devices = assembly.open_devices(config, job.peers)
     checkpoint = load_checkpoint(trained)
     replicas = devices.choices.replicas
     # No larger than the data needs, and unlike in training it need not divide evenly.
     per_replica = -(-min(config.recipe.batch_size, split.images) // replicas)
     if config.runtime.accumulation_steps != "auto":
         per_replica = -(-per_replica // config.runtime.accumulation_steps)
-    fitting = _fitting(_footprint(config, len(trained.classes)), devices)
+    fitting = assembly.fitting(assembly.footprint_of(config, len(trained.classes)), devices)
     layout = BatchLayout(replicas, 1, min(job.peers.exchange(min(per_replica, fitting))))
     with out_of_memory_explained(layout):
         state = ModelState(config, devices, len(trained.classes))
@@ -121,30 +116,10 @@ def load_checkpoint(trained: TrainedModel) -> Checkpoint:
     return newest if best.step == newest.progress.step else checkpoints.load(best.step)
 
 
-def _open_devices(job: Job) -> Devices:
-    devices = Devices(job.config.runtime, job.peers.cluster)
-    if job.peers.cluster.addresses:
-        # Before any other operation, which would start TensorFlow without its cluster.
-        devices.strategy  # noqa: B018
-    # This also waits until every worker's TensorFlow is listening.
-    remedy = "Use machines of one kind, or set these in Runtime."
-    job.peers.require_same(dataclasses.asdict(devices.choices), remedy)
-    return devices
-
-
-def _footprint(config: Config, num_classes: int) -> Footprint:
-    with tf.device("CPU:0"):
-        return measure(build_model(config, num_classes), config.input.image_size)
-
-
-def _fitting(footprint: Footprint, devices: Devices) -> int:
-    return images_that_fit(footprint, devices.choices, devices.memory_per_replica)
-
-
 def _plan(job: Job, devices: Devices) -> Plan:
     config, data = job.config, job.images.describe()
-    footprint = _footprint(config, len(data.classes))
-    layout = lay_out(config, devices.choices.replicas, _fitting(footprint, devices))
+    footprint = assembly.footprint_of(config, len(data.classes))
+    layout = assembly.layout_of(config, devices, footprint)
     timeline = Timeline.of(config.recipe, data.train_images)
     return Plan(config, devices.hardware, devices.choices, layout, timeline, data, footprint)
 

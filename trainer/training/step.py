@@ -13,6 +13,7 @@ from orbit.utils import loop_fns
 
 from trainer.config import Config
 from trainer.errors import TrainerError
+from trainer.models.layers import dropout_seeded_by
 from trainer.pipeline.batches import Batch
 from trainer.pipeline.transforms import normalise
 from trainer.runtime.devices import Devices
@@ -138,7 +139,12 @@ class TrainStep:
 
     def _forward_backward(self, batch: Batch) -> Parts:
         state, layout = self._state, self._layout
-        with tf.GradientTape() as tape:
+
+        def seed() -> tf.Tensor:
+            # The pixels tell replicas and passes apart, whatever the hardware.
+            return tf.stack([get(state.step), tf.reduce_sum(tf.cast(batch["image"][0], tf.int64))])
+
+        with tf.GradientTape() as tape, dropout_seeded_by(seed):
             logits = state.model(normalise(batch["image"], self._config.input), training=True)
             logits = tf.cast(logits, tf.float32)
             losses = scoring.cross_entropy(

@@ -1,0 +1,1 @@
+"""Times the step and the pipeline that training uses, over a sweep or in search of settings."""

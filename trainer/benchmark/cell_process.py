@@ -1,0 +1,106 @@
+"""The process that runs one cell. It reads its task from standard input and writes one file."""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+import tempfile
+import threading
+from typing import Any
+
+from trainer.benchmark import cells, stand_in_images
+from trainer.config import Config, loader
+from trainer.datasets.discovery import discover, open_images
+from trainer.datasets.image_set import Split
+from trainer.datasets.source import Request
+from trainer.errors import OutOfMemory, TrainerError, UsageError
+from trainer.monitor import Monitor
+from trainer.records.benchmark import Cell, Method
+from trainer.runtime import process
+from trainer.runtime.cluster import read_cluster
+from trainer.runtime.peers import Peers
+from trainer.training.plan import BatchLayout
+from trainer.training.timeline import Timeline
+
+_USUAL_BATCH = {"cpu": 16, "gpu": 256, "tpu": 128}
+
+
+def _split(config: Config, cell: Cell, scratch: str) -> tuple[Split | None, int]:
+    if cell.data == "synthetic":
+        return None, 1000
+    if config.input.data_dir is None:
+        return stand_in_images.generate(tempfile.mkdtemp(dir=scratch)), 1000
+    images = open_images(discover(config.input.data_dir), Request(config.input, ("train",)))
+    return images.in_place("train"), max(len(images.classes), 1000)
+
+
+def _run(task: dict[str, Any], peers: Peers, found: dict[str, Any]) -> None:
+    """Fills in `found` as it goes, so that a failure still tells how far it got."""
+    cell = Cell(**task["cell"])
+    config = cells.configure(loader.load([], [task["gin"]]), cell, peers.cluster.size)
+    process.prepare_process(config.runtime.tpu)
+    from trainer.benchmark.timing import CellTimer
+    from trainer.training import assembly
+
+    devices = assembly.open_devices(config, peers)
+    choices, batch = devices.choices, cell.batch_size
+    found |= {
+        "hardware": devices.describe(),
+        "precision": choices.precision,
+        "devices": choices.replicas,
+        "workers": choices.workers,
+        "strategy": choices.strategy,
+        "xla": choices.xla,
+        "image_size": config.input.image_size,
+        "generated_images": cell.data != "synthetic" and config.input.data_dir is None,
+    }
+    split, num_classes = _split(config, cell, os.path.dirname(task["output"]))
+    if task["recipe_batch"]:
+        layout = assembly.layout_of(config, devices, assembly.footprint_of(config, num_classes))
+        found["accumulation_steps"] = layout.accumulation_steps
+        # More passes would only repeat the second.
+        layout = BatchLayout(
+            layout.replicas, min(layout.accumulation_steps, 2), layout.replica_batch
+        )
+    else:
+        if batch == "auto":
+            fitting = assembly.fitting(assembly.footprint_of(config, num_classes), devices)
+            batch = min(_USUAL_BATCH[devices.hardware.kind], 1 << fitting.bit_length() - 1)
+            batch = min(peers.exchange(batch))
+        layout = BatchLayout(choices.replicas, 1, int(batch))
+    found["batch_size"] = layout.replica_batch
+    config = config.updated({"Recipe.batch_size": layout.global_batch})
+    if split:
+        Timeline.of(config.recipe, split.images)
+
+    found["status"] = "failed"
+    timer = CellTimer(config, cell, devices, layout, peers, split, num_classes)
+    found |= timer.measure(Method(**task["method"]), task["seconds"]) | {"status": "ok"}
+    found["method"] = found["method"].to_json()
+
+
+def main() -> None:
+    task = json.loads(sys.stdin.readline())
+    # The parent holds the pipe open, so this ends with it even if it is killed.
+    threading.Thread(target=lambda: (os.read(0, 1), os._exit(1)), daemon=True).start()
+    process.prepare_process()
+    peers = Peers(read_cluster(), task["timeout"])
+    found: dict[str, Any] = {"status": "unsupported"}
+    try:
+        with peers.joined(Monitor().abort):
+            _run(task, peers, found)
+    except Exception as error:
+        if isinstance(error, OutOfMemory):
+            found["status"] = "out_of_memory"
+        elif not isinstance(error, UsageError):
+            found["status"] = "failed"
+        lines = str(error).strip().splitlines() or [type(error).__name__]
+        found["reason"] = str(error) if isinstance(error, TrainerError) else " ".join(lines[-3:])
+    with open(task["output"], "w") as file:
+        json.dump(found, file)
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,63 @@
+"""From the Benchmark settings to a list of cells, and from a cell to the Config that it runs."""
+
+from __future__ import annotations
+
+import itertools
+from typing import Any
+
+from trainer.config import Config
+from trainer.config.sections import AXES
+from trainer.records.benchmark import Cell
+
+_SETTINGS_OF_UPDATE: dict[str, dict[str, str]] = {
+    "auto": {},
+    "central_storage_cpu": {"strategy": "central_storage", "parameter_device": "cpu"},
+    "central_storage_gpu": {"strategy": "central_storage", "parameter_device": "gpu"},
+    "mirrored_nccl": {"strategy": "mirrored", "all_reduce": "nccl"},
+    "mirrored_hierarchical_copy": {"strategy": "mirrored", "all_reduce": "hierarchical_copy"},
+    "mirrored_one_device": {"strategy": "mirrored", "all_reduce": "reduction_to_one_device"},
+    "multi_worker": {"strategy": "multi_worker_mirrored"},
+}
+
+
+def is_sweep(config: Config) -> bool:
+    return any(getattr(config.benchmark, name) for name in (*AXES.values(), "cells"))
+
+
+def expand(config: Config) -> list[Cell]:
+    """An axis that a cell leaves open comes from the sweep, or else from the other settings."""
+    data = ["synthetic", "real", "input_only"]
+    if config.input.data_dir is None:
+        data = ["synthetic"] if is_sweep(config) else ["synthetic", "input_only"]
+    defaults: dict[str, Any] = {
+        "model": [config.model.name],
+        "batch_size": ["auto"],
+        "precision": [config.runtime.precision],
+        "devices": ["auto"],
+        "update": ["auto"],
+        "data": data,
+        "input_threads": [config.input.threads],
+    }
+    cells: list[Cell] = []
+    for given in config.benchmark.cells or [{}]:
+        axes = [
+            given.get(axis) or getattr(config.benchmark, plural) or defaults[axis]
+            for axis, plural in AXES.items()
+        ]
+        for values in itertools.product(*(a if isinstance(a, list | tuple) else [a] for a in axes)):
+            cell = Cell(**dict(zip(AXES, values, strict=True)))
+            cells += [cell] * (cell not in cells)
+    return cells
+
+
+def configure(config: Config, cell: Cell, workers: int) -> Config:
+    """Everything but the batch size, which waits for the devices to be known."""
+    settings: dict[str, Any] = {
+        "Model.name": cell.model,
+        "Runtime.precision": cell.precision,
+        "Input.threads": cell.input_threads,
+        **{f"Runtime.{name}": value for name, value in _SETTINGS_OF_UPDATE[cell.update].items()},
+    }
+    if cell.devices != "auto":
+        settings["Runtime.num_devices"] = cell.devices // workers
+    return config.updated(settings)

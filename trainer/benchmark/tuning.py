@@ -1,0 +1,199 @@
+"""`tune`: tries one setting at a time, and keeps a change only if it beats the noise."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+import math
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from trainer import storage
+from trainer.benchmark import cells, sweep
+from trainer.benchmark.runner import Task, run_cell
+from trainer.config import Benchmark, Config
+from trainer.errors import TrainerError, UsageError
+from trainer.monitor import Monitor
+from trainer.records.benchmark import Method, Result
+from trainer.runtime import machine
+from trainer.runtime.cluster import read_cluster
+from trainer.runtime.peers import Peers
+
+log = logging.getLogger(__name__)
+
+_LEAST_GAIN = 0.02
+_ACCUMULATION = "Runtime.accumulation_steps"
+_LONGEST_LOOP_SECONDS = 6  # A run must still stop within 10 s of a signal.
+_HEADING = "# Written by `resnet-trainer tune`"
+
+
+@dataclasses.dataclass(frozen=True)
+class Trial:
+    settings: dict[str, Any]
+    result: Result
+    accumulation_steps: int | None
+    seconds: float
+
+    @property
+    def rate(self) -> float:
+        return self.result.images_per_second or 0
+
+    @property
+    def error(self) -> float:
+        """The standard error, as a share of the rate."""
+        runs = len(self.result.run_seconds)
+        return (self.result.stdev or 0) / self.rate / math.sqrt(runs) if runs else 0
+
+
+Measure = Callable[[dict[str, Any], float], Trial]
+"""Times these settings, or gives up after that many seconds."""
+
+
+class Search:
+    def __init__(self, config: Config, measure: Measure, seconds: float) -> None:
+        self._config, self._measure, self._left = config, measure, seconds
+        self.trials: list[Trial] = []
+        self.untried: list[dict[str, Any]] = []
+
+    def run(self) -> dict[str, Any]:
+        baseline = self._first_that_fits()
+        # Processes differ by more than the runs within one, so the baseline is timed twice.
+        baselines = [baseline, *self._affordable(baseline.settings, baseline, reserve=0)]
+        drift = abs(baselines[-1].rate / baseline.rate - 1)
+        best, noise = max(baselines, key=lambda trial: trial.rate), max(drift, _LEAST_GAIN)
+        for change in self._changes(baseline):
+            for trial in self._affordable(best.settings | change, baseline, reserve=2):
+                if trial.rate / best.rate - 1 > max(noise, 2 * math.hypot(trial.error, best.error)):
+                    best = trial
+                break
+            else:
+                self.untried.append(change)
+
+        before = after = statistics.mean(trial.rate for trial in baselines if trial.rate)
+        settings = baseline.settings
+        if best.settings != baseline.settings:
+            # The best of several tries is partly luck, so the gain is measured afresh.
+            old, new = (self._try(trial.settings, self._left) for trial in (baseline, best))
+            noise = max(noise, 2 * math.hypot(old.error, new.error))
+            if old.rate and new.rate / old.rate - 1 > noise:
+                before, after, settings = old.rate, new.rate, best.settings
+        fitted = [trial.result.batch_size for trial in self.trials if trial.rate]
+        return {
+            "bindings": settings,
+            "images_per_second_before": before,
+            "images_per_second": after,
+            "gain": after / before - 1,
+            "noise": noise,
+            "largest_batch_that_fitted": max(fitted),
+            "trials": [{"bindings": t.settings, **t.result.to_json()} for t in self.trials],
+            "untried": self.untried,
+        }
+
+    def _try(self, settings: dict[str, Any], limit: float) -> Trial:
+        trial = self._measure(settings, max(min(limit, self._left), 1))
+        self._left -= trial.seconds
+        self.trials.append(trial)
+        log.info("%s: %s", _one_line(settings) or "As configured", sweep.outcome(trial.result))
+        return trial
+
+    def _affordable(self, settings: dict[str, Any], like: Trial, reserve: int) -> list[Trial]:
+        """One trial, if that leaves time for `reserve` more."""
+        spare = self._left - reserve * like.seconds * 1.2
+        return [self._try(settings, min(spare, 4 * like.seconds))] if spare > like.seconds else []
+
+    def _first_that_fits(self) -> Trial:
+        trial = self._try({}, self._left)
+        while trial.result.status == "out_of_memory" and (more := self._accumulations(trial, True)):
+            trial = self._try({_ACCUMULATION: more[0]}, self._left)
+        if not trial.rate:
+            kind = UsageError if trial.result.status == "unsupported" else TrainerError
+            more_time = " Raise --minutes." if self._left <= 0 else ""
+            raise kind(f"Cannot time the run as configured: {trial.result.reason}{more_time}")
+        return trial
+
+    def _accumulations(self, trial: Trial, more: bool) -> list[int]:
+        """Other ways to split the same batch, nearest first."""
+        now, batch = trial.accumulation_steps, trial.result.batch_size
+        if now is None or batch == "auto":
+            return []
+        others = range(now + 1, now * batch + 1) if more else range(now - 1, 0, -1)
+        return [steps for steps in others if now * batch % steps == 0]
+
+    def _changes(self, baseline: Trial) -> Iterator[dict[str, Any]]:
+        result, cores = baseline.result, machine.cpu_count()
+        step_seconds = self._config.recipe.batch_size / baseline.rate
+        devices: list[dict[str, Any]] = []
+        # A device refuses a batch that is too large; a host would be killed for it.
+        if not baseline.settings and (result.peak_device_bytes or self._host_has_room(result)):
+            for steps in self._accumulations(baseline, more=False)[:3]:
+                devices.append({_ACCUMULATION: steps})
+        if result.strategy not in ("tpu", "central_storage"):
+            devices.append({"Runtime.xla": not result.xla})
+        if (steps := int(_LONGEST_LOOP_SECONDS / step_seconds)) > 1:
+            devices.append({"Runtime.steps_per_loop": steps})
+        inputs: list[dict[str, Any]] = [
+            {"Input.threads": cores},
+            {"Input.read_parallelism": 4 * cores},
+            {"Input.prefetch": 4 * int(result.devices)},
+            *([{"Input.threads": cores * 3 // 4}] if cores > 1 else []),
+        ]
+        starved = (result.input_wait_share or 0) > 0.05
+        for change in inputs + devices if starved else devices + inputs:
+            too_large = (t for t in self.trials if t.result.status == "out_of_memory")
+            if not (_ACCUMULATION in change and any(too_large)):
+                yield change
+
+    def _host_has_room(self, result: Result) -> bool:
+        return 4 * (result.peak_host_bytes or 0) < machine.memory_bytes()
+
+
+def tune(config: Config, output: str, minutes: float, monitor: Monitor) -> dict[str, Any]:
+    [cell] = cells.expand(dataclasses.replace(config, benchmark=Benchmark(data=("real",))))
+    sweep.check_data(config, [cell], monitor)
+    output = storage.absolute(output)
+    storage.check_writable(output)
+    if storage.store_for(output).exists(output) and not storage.read_bytes(output).startswith(
+        _HEADING.encode()
+    ):
+        raise UsageError(f"{output} exists, and `tune` did not write it. Choose another --output.")
+    options = config.benchmark
+    method = Method(warmup_steps=options.warmup_steps, steps=options.steps, runs=options.runs)
+    peers = Peers(read_cluster(), config.runtime.worker_timeout_seconds)
+
+    def measure(settings: dict[str, Any], limit: float) -> Trial:
+        started, tried = time.monotonic(), config.updated(settings)
+        with_threads = cell.model_copy(update={"input_threads": tried.input.threads})
+        task = Task(tried, with_threads, method, minutes * 60 / 50, True, limit)
+        result, found = run_cell(task, peers.cluster)
+        seconds = time.monotonic() - started
+        # The chief's figures steer every worker's search.
+        shared = peers.exchange([result.to_json(), found.get("accumulation_steps"), seconds])[0]
+        return Trial(settings, Result(**shared[0]), shared[1], shared[2])
+
+    with peers.joined(monitor.abort):
+        found = Search(config, measure, minutes * 60).run()
+    if peers.is_chief:
+        storage.store_for(output).write(output, overlay(found).encode())
+    return {"output": output, **found}
+
+
+def overlay(found: dict[str, Any]) -> str:
+    speed = f"{found['images_per_second']:,.1f} images/s"
+    lines = [f"{_HEADING} on {machine.cpu_count()} cores of {machine.cpu_name()}."]
+    if found["gain"]:
+        lines.append(
+            f"# Measured gain: {found['gain']:+.1%}, from {found['images_per_second_before']:,.1f} "
+            f"to {speed} (noise {found['noise']:.1%})."
+        )
+    else:
+        lines.append(f"# No gain on {speed} was larger than the noise of {found['noise']:.1%}.")
+    lines.append(f"# Largest batch that fitted a device: {found['largest_batch_that_fitted']}.")
+    if found["untried"]:
+        lines.append(f"# No time was left for: {'; '.join(map(_one_line, found['untried']))}.")
+    return "\n".join([*lines, *(f"{key} = {v!r}" for key, v in found["bindings"].items())]) + "\n"
+
+
+def _one_line(settings: dict[str, Any]) -> str:
+    return ", ".join(f"{key} = {value!r}" for key, value in settings.items())

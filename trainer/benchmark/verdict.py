@@ -1,0 +1,70 @@
+"""Says whether the input or the devices set the pace, and what to change."""
+
+from __future__ import annotations
+
+import math
+
+from trainer.records.benchmark import Result
+
+_KEEPS_UP = 0.9
+
+
+def verdict(results: list[Result], cpu_cores: int) -> str:
+    """About the first model's fastest configuration."""
+    measured = [result for result in results if result.images_per_second]
+    trained = [result for result in measured if result.data != "input_only"]
+    if not trained:
+        return "No verdict: no training step was measured."
+
+    def rate(result: Result) -> float:
+        return result.images_per_second or 0
+
+    best = max((r for r in trained if r.model == trained[0].model), key=rate)
+
+    def alike(data: str) -> Result | None:
+        same = (best.model, best.devices, data)
+        found = [r for r in measured if (r.model, r.devices, r.data) == same]
+        if data != "input_only":
+            step = (best.batch_size, best.precision, best.update)
+            found = [r for r in found if (r.batch_size, r.precision, r.update) == step]
+        return max(found, key=rate, default=None)
+
+    synthetic, real, alone = alike("synthetic"), alike("real"), alike("input_only")
+    facts = (
+        [f"{best.model} runs at {rate(synthetic):,.1f} images/s on synthetic data"]
+        if synthetic
+        else []
+    )
+    if real:
+        facts.append(
+            f"real data gives {rate(real):,.1f}, waiting for input {real.input_wait_share:.0%} "
+            "of the time"
+        )
+    if alone:
+        source = " (generated JPEGs; pass --data_dir to time your own)" * alone.generated_images
+        facts.append(f"the input alone gives {rate(alone):,.1f}{source}")
+    if real:
+        starved = (real.input_wait_share or 0) > 1 - _KEEPS_UP
+    elif alone:
+        starved = rate(alone) < rate(best)
+    else:
+        return f"No verdict: {facts[0]}. Pass --data_dir to learn whether the input keeps up."
+
+    evidence = "; ".join(facts)
+    if starved:
+        supply = alone or real
+        needed = math.ceil(cpu_cores * rate(best) / rate(supply)) if supply else 0
+        cores = f"about {needed} vCPUs a machine" if needed > cpu_cores else "more vCPUs"
+        return (
+            f"Input-bound: {evidence}. Shrink the images (`prepare --short_side 320`), set "
+            f"Input.resize_method = 'bilinear', run `tune`, or use {cores}."
+        )
+    if best.peak_device_bytes is None and not best.xla:
+        change = "Use a GPU or a TPU, or a smaller model"
+    elif best.precision == "float32":
+        change = "Use mixed precision"
+    elif not best.xla:
+        change = "Set Runtime.xla = True"
+    else:
+        change = "Try a larger batch, or more or faster devices"
+    return f"Compute-bound: {evidence}. {change}; more input threads would not help."

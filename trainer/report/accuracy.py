@@ -1,0 +1,143 @@
+"""The section on runs: their accuracy, and what it cost in epochs, hours and dollars."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from trainer.records.run import Epoch
+from trainer.report import cost
+from trainer.report.content import Chart, Column, Section, Series, Table
+from trainer.report.sources import Run
+
+NOT_REACHED = "not reached"
+_RUN = Column("run", "Run", "{!s}")
+_COSTS = [
+    Column("epoch", "Epochs", "{:.4g}"),
+    Column("train_hours", "Training hours", "{:,.2f}"),
+    Column("billed_hours", "Billed hours", "{:,.2f}"),
+    Column("train_dollars", "Training cost", "${:,.2f}"),
+    Column("dollars", "Billed cost", "${:,.2f}"),
+]
+# These differ between any two runs, and say nothing about them.
+_PLACES = ("Run.model_dir", "Run.tensorboard_dir")
+
+
+def _costs(run: Run, epoch: Epoch) -> dict[str, Any]:
+    train_hours, billed_hours = epoch.train_seconds / 3600, epoch.billed_seconds / 3600
+    train_dollars, dollars = epoch.train_dollars, epoch.dollars
+    if run.price and (run.repriced or dollars is None):
+        train_dollars = cost.dollars(train_hours, run.price.on_demand)
+        dollars = cost.dollars(billed_hours, run.price.on_demand)
+    values = (epoch.epoch, train_hours, billed_hours, train_dollars, dollars)
+    return {column.key: value for column, value in zip(_COSTS, values, strict=True)}
+
+
+def _curve(run: Run) -> list[dict[str, Any]]:
+    return [
+        {"run": run.name, "top_1": e.validation.top_1, "top_5": e.validation.top_5} | _costs(run, e)
+        for e in run.epochs
+        if e.validation
+    ]
+
+
+def section(runs: list[Run], target: float, published: list[dict[str, Any]]) -> Section:
+    curves = {run.name: _curve(run) for run in runs}
+    to_target, findings = [], []
+    for name, curve in curves.items():
+        reached = next((point for point in curve if point["top_1"] >= target), None)
+        to_target.append(reached or {"run": name} | {c.key: NOT_REACHED for c in _COSTS})
+        findings.append(_finding(name, curve, reached, target))
+
+    def chart(key: str, title: str, axis: str) -> Chart:
+        def points(rows: list[dict[str, Any]]) -> list[tuple[float, float]]:
+            return [(row[key], 100 * row["top_1"]) for row in rows if row[key] is not None]
+
+        series = [Series(name, points(curve)) for name, curve in curves.items()]
+        for machine in dict.fromkeys(row["machine"] for row in published):
+            rows = [row for row in published if row["machine"] == machine]
+            series.append(Series(f"{machine}, published", points(rows), joined=False))
+        return Chart(title, axis, "Validation top-1, %", series, level=("target", 100 * target))
+
+    top = [Column("top_1", "Top-1", "{:.2%}"), Column("top_5", "Top-5", "{:.2%}")]
+    parts: list[Table | list[Chart]] = [
+        [
+            chart("epoch", "By epoch", "Epoch"),
+            chart("train_hours", "By hour", "Hours of training"),
+            chart("train_dollars", "By dollar", "Dollars for training time"),
+        ],
+        Table(
+            "to_target",
+            f"To {target:.1%} top-1",
+            [_RUN, *_COSTS],
+            to_target,
+            "Training time is the steps alone. Billed time adds start-up, compiling, evaluation "
+            "and saving.",
+        ),
+        _overview(runs, top),
+        _differences(runs),
+        Table(
+            "by_epoch",
+            "Every evaluation",
+            [_RUN, *top, *_COSTS],
+            [p for c in curves.values() for p in c],
+        ),
+    ]
+    return Section("Accuracy", findings, parts)
+
+
+def _finding(
+    name: str, curve: list[dict[str, Any]], reached: dict[str, Any] | None, target: float
+) -> str:
+    if not curve:
+        return f"{name} has not been evaluated yet."
+    best = f"its best was {max(point['top_1'] for point in curve):.2%}"
+    if reached is None:
+        return f"{name} has not reached {target:.1%} top-1; {best}."
+    hours = reached["billed_hours"]
+    time = f"{hours:,.1f} hours" if hours >= 1 else f"{hours * 60:.1f} minutes"
+    amount = "" if reached["dollars"] is None else f" and ${reached['dollars']:,.2f}"
+    spent = f"{reached['epoch']:.4g} epochs, {time}{amount}"
+    return f"{name} reached {target:.1%} top-1 in {spent}; {best}."
+
+
+def _overview(runs: list[Run], top: list[Column]) -> Table:
+    columns = [
+        _RUN,
+        Column("status", "Status"),
+        Column("model", "Model"),
+        Column("precision", "Precision"),
+        Column("strategy", "Strategy"),
+        Column("replicas", "Replicas"),
+        Column("data", "Data"),
+        *top,
+        Column("eval_images", "Images scored", "{:,}"),
+        Column("images_per_second", "Images/s", "{:,.1f}"),
+        Column("notes", "Notes"),
+    ]
+    rows = [
+        run.plan
+        | run.summary.to_json()
+        | {
+            "run": run.name,
+            "data": f"{run.description.data.train_images:,} images in "
+            f"{len(run.description.data.classes):,} classes",
+            "notes": " ".join(run.summary.notes) or None,
+        }
+        for run in runs
+    ]
+    return Table("runs", "The runs", columns, rows)
+
+
+def _differences(runs: list[Run]) -> Table:
+    settings = [run.description.settings for run in runs]
+    rows = [
+        {"setting": key}
+        | {f"run:{r.name}": repr(s.get(key)) for r, s in zip(runs, settings, strict=True)}
+        for key in dict.fromkeys(key for one in settings for key in one)
+        if key not in _PLACES and any(one.get(key) != settings[0].get(key) for one in settings)
+    ]
+    columns = [
+        Column("setting", "Setting"),
+        *(Column(f"run:{r.name}", r.name, "{!s}") for r in runs),
+    ]
+    return Table("differences", "Settings that differ", columns, rows)

@@ -1,0 +1,105 @@
+"""Opens the run folders and benchmark files that a report is made from."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from trainer import storage
+from trainer.errors import UsageError, suggest
+from trainer.records.benchmark import BenchmarkFile
+from trainer.records.run import Epoch, History, RunDescription, RunFolder, Summary
+from trainer.report.cost import Price, parse_price
+
+
+def _machine(hardware: dict[str, Any]) -> str:
+    devices = hardware.get("devices") or {}
+    if not devices:
+        return "unknown hardware"
+    one = f"{hardware.get('cpu_cores')} cores of {hardware.get('cpu')}"
+    if devices.get("kind") != "cpu":
+        one = f"{devices.get('count')} × {devices.get('name')}, {one}"
+    return one
+
+
+@dataclasses.dataclass
+class Run:
+    name: str
+    description: RunDescription
+    epochs: list[Epoch]
+    summary: Summary
+    price: Price | None
+    repriced: bool
+    """Whether --price replaces the prices that the run was billed at."""
+
+    @property
+    def plan(self) -> dict[str, Any]:
+        return self.description.launches[-1].plan if self.description.launches else {}
+
+    @property
+    def machine(self) -> str:
+        launches = self.description.launches
+        return _machine(launches[-1].hardware if launches else {})
+
+
+@dataclasses.dataclass
+class Sweep:
+    name: str
+    file: BenchmarkFile
+    price: Price | None
+
+    @property
+    def machine(self) -> str:
+        return _machine(self.file.hardware)
+
+
+def load(paths: Sequence[str], prices: Sequence[str]) -> tuple[list[Run], list[Sweep]]:
+    """Each price is for all inputs, or for one if written NAME=PRICE."""
+    paths = list(dict.fromkeys(map(storage.absolute, paths)))
+    names = _short_names(paths)
+    given: dict[str, Price] = {}
+    for text in prices:
+        name, _, amount = text.rpartition("=")
+        if name and storage.absolute(name) in paths:
+            name = names[paths.index(storage.absolute(name))]
+        if name and name not in names:
+            raise UsageError(f"--price {text} names none of the inputs.{suggest(name, names)}")
+        given[name] = parse_price(amount)
+
+    runs, sweeps = [], []
+    for path, name in zip(paths, names, strict=True):
+        price, store = given.get(name) or given.get(""), storage.store_for(path)
+        if store.is_dir(path):
+            folder = RunFolder(path)
+            try:
+                description = RunDescription.read(folder.description)
+                epochs, summary = History.read(folder.history).epochs, Summary.read(folder.summary)
+            except FileNotFoundError as error:
+                raise UsageError(
+                    f"{path} is not a run folder: there is no {error.filename}. "
+                    "Pass the --model_dir of `train`."
+                ) from None
+            own = _own_price(summary.price_per_hour)
+            runs.append(Run(name, description, epochs, summary, price or own, price is not None))
+        elif store.exists(path):
+            file = BenchmarkFile.read(path)
+            sweeps.append(Sweep(name, file, price or _own_price(file.price_per_hour)))
+        else:
+            raise UsageError(f"There is no {path}. Pass run folders and benchmark files.")
+    return runs, sweeps
+
+
+def _own_price(amount: float | None) -> Price | None:
+    return None if amount is None else Price(amount, None, "Runtime.price_per_hour")
+
+
+def _short_names(paths: list[str]) -> list[str]:
+    """As many of the last parts of each path as tell them all apart."""
+    parts = [os.fsencode(path).decode(errors="replace").split("/") for path in paths]
+    for length in range(1, max(map(len, parts), default=1) + 1):
+        names = ["/".join(part[-length:]).removesuffix(".json") for part in parts]
+        if len(set(names)) == len(names):
+            return names
+    return paths

@@ -1,0 +1,65 @@
+"""The same sections as HTML, Markdown and CSV. Names from users stay text in all three."""
+
+from __future__ import annotations
+
+import csv
+import io
+import re
+from typing import Any
+
+import jinja2
+
+from trainer.report import plots
+from trainer.report.content import Chart, Section, Table
+
+_PAGE_INCHES = 10.5
+
+
+def html(sections: list[Section], subtitle: str) -> str:
+    def pictures(charts: list[Chart]) -> list[tuple[str, str]]:
+        # Published points alone make no chart: they are there to compare with.
+        drawn = [chart for chart in charts if any(s.points and s.joined for s in chart.series)]
+        width = _PAGE_INCHES / max(len(drawn), 1)
+        return [(chart.title, plots.data_uri(chart, width)) for chart in drawn]
+
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("trainer.report", "."),
+        autoescape=True,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        undefined=jinja2.StrictUndefined,
+    )
+    page = environment.get_template("page.html")
+    return page.render(sections=sections, subtitle=subtitle, pictures=pictures)
+
+
+def _plain(text: str) -> str:
+    entities = {"&": "&amp;", "<": "&lt;", ">": "&gt;"}
+    escaped = re.sub(r"[\\`*_\[\]|~$#!@]|:(?=//)|(?<=www)\.", r"\\\g<0>", " ".join(text.split()))
+    return re.sub("[&<>]", lambda match: entities[match[0]], escaped)
+
+
+def markdown(sections: list[Section], subtitle: str) -> str:
+    blocks = ["# Training report", _plain(subtitle)]
+    for section in sections:
+        blocks += [f"## {section.title}", "\n".join(f"- {_plain(f)}" for f in section.findings)]
+        for table in section.tables:
+            columns, cells, shared = table.shown()
+            lines = [[_plain(column.title) for column in columns], ["---"] * len(columns)]
+            lines += [list(map(_plain, row)) for row in cells]
+            blocks += [f"### {_plain(table.title)}", _plain(f"{table.note} {shared}")]
+            blocks.append("\n".join(f"| {' | '.join(line)} |" for line in lines))
+    return "\n\n".join(filter(None, blocks)) + "\n"
+
+
+def _no_formula(value: Any) -> Any:
+    runs = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
+    return f"'{value}" if runs else value
+
+
+def to_csv(table: Table) -> str:
+    text = io.StringIO()
+    writer = csv.writer(text)
+    writer.writerow(column.key for column in table.columns)
+    writer.writerows(map(_no_formula, row.values()) for row in table.to_json()["rows"])
+    return text.getvalue()

@@ -1,0 +1,38 @@
+"""The first steps that training, evaluation and the benchmark have in common."""
+
+from __future__ import annotations
+
+import dataclasses
+
+import tensorflow as tf
+
+from trainer.config import Config
+from trainer.models.factory import build_model
+from trainer.models.footprint import Footprint, measure
+from trainer.runtime.devices import Devices
+from trainer.runtime.peers import Peers
+from trainer.training.plan import BatchLayout, images_that_fit, lay_out
+
+
+def open_devices(config: Config, peers: Peers) -> Devices:
+    devices = Devices(config.runtime, peers.cluster)
+    if peers.cluster.addresses:
+        # Before any other operation, which would start TensorFlow without its cluster.
+        devices.strategy  # noqa: B018
+    # This also waits until every worker's TensorFlow is listening.
+    remedy = "Use machines of one kind, or set these in Runtime."
+    peers.require_same(dataclasses.asdict(devices.choices), remedy)
+    return devices
+
+
+def footprint_of(config: Config, num_classes: int) -> Footprint:
+    with tf.device("CPU:0"):
+        return measure(build_model(config, num_classes), config.input.image_size)
+
+
+def fitting(footprint: Footprint, devices: Devices) -> int:
+    return images_that_fit(footprint, devices.choices, devices.memory_per_replica)
+
+
+def layout_of(config: Config, devices: Devices, footprint: Footprint) -> BatchLayout:
+    return lay_out(config, devices.choices.replicas, fitting(footprint, devices))
