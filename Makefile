@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test test-all lint format locks
+.PHONY: demo test test-all lint format image-test locks
 
 demo: $(READY)
 	$(BIN)/resnet-trainer train --gin_file demo.gin --model_dir runs/demo
@@ -18,10 +18,15 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/hadolint Dockerfile
+	$(BIN)/check-jsonschema --builtin-schema vendor.cloudbuild cloudbuild.yaml
 
 format: $(READY)
 	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix .
+
+image-test:
+	tests/container/image_test.sh cpu
 
 locks: $(READY)
 	UV=$(BIN)/uv requirements/lock.sh

@@ -129,6 +129,8 @@ def test_verdicts():
     assert verdict([result("synthetic", 5000), result("input_only", 6000)], 8).startswith("Compute")
     assert verdict([result("synthetic", 5000), result("real", 3000, 0.4)], 8).startswith("Input")
     assert verdict([result("synthetic", 5000)], 8).startswith("No verdict")
+    other = result("synthetic", 9000).model_copy(update={"model": "alexnet"})
+    assert verdict([other, result("real", 3000, 0.4)], 8).startswith("Input")
 
 
 def test_energy_comes_from_nvml(monkeypatch):

@@ -10,7 +10,7 @@ _KEEPS_UP = 0.9
 
 
 def verdict(results: list[Result], cpu_cores: int) -> str:
-    """About the first model's fastest configuration."""
+    """About the first model's fastest configuration, of those whose input was timed too."""
     measured = [result for result in results if result.images_per_second]
     trained = [result for result in measured if result.data != "input_only"]
     if not trained:
@@ -19,14 +19,18 @@ def verdict(results: list[Result], cpu_cores: int) -> str:
     def rate(result: Result) -> float:
         return result.images_per_second or 0
 
-    best = max((r for r in trained if r.model == trained[0].model), key=rate)
+    def key(result: Result) -> tuple[object, ...]:
+        return (result.model, result.devices, result.batch_size, result.precision, result.update)
+
+    with_input = {key(result) for result in measured if result.data != "synthetic"}
+    judged = [result for result in trained if key(result) in with_input] or trained
+    best = max((result for result in judged if result.model == judged[0].model), key=rate)
 
     def alike(data: str) -> Result | None:
         same = (best.model, best.devices, data)
         found = [r for r in measured if (r.model, r.devices, r.data) == same]
         if data != "input_only":
-            step = (best.batch_size, best.precision, best.update)
-            found = [r for r in found if (r.batch_size, r.precision, r.update) == step]
+            found = [result for result in found if key(result) == key(best)]
         return max(found, key=rate, default=None)
 
     synthetic, real, alone = alike("synthetic"), alike("real"), alike("input_only")
@@ -48,7 +52,7 @@ def verdict(results: list[Result], cpu_cores: int) -> str:
     elif alone:
         starved = rate(alone) < rate(best)
     else:
-        return f"No verdict: {facts[0]}. Pass --data_dir to learn whether the input keeps up."
+        return f"No verdict: {facts[0]}. To learn if the input keeps up, time real data too."
 
     evidence = "; ".join(facts)
     if starved:

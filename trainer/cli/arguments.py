@@ -182,7 +182,13 @@ def _report(parser: argparse.ArgumentParser) -> None:
     _gin(parser)
 
 
-_COMMANDS = [_train, _evaluate, _prepare, _verify, _benchmark, _tune, _report]
+def _doctor(parser: argparse.ArgumentParser) -> None:
+    """Tell in under a minute whether a run will work on this machine."""
+    _paths(parser, "data_dir", "model_dir")
+    _gin(parser)
+
+
+_COMMANDS = [_train, _evaluate, _prepare, _verify, _benchmark, _tune, _report, _doctor]
 
 
 def parse(words: Sequence[str]) -> argparse.Namespace:
@@ -202,6 +208,7 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
         command.add_argument(
             "--verbose", action="store_true", help="show TensorFlow's logs, and tracebacks"
         )
+    commands.add_parser("tensorboard", help="Run TensorBoard with the arguments that follow.")
 
     arguments, unknown = parser.parse_known_args(list(map(_with_underscores, words)))
     if unknown:

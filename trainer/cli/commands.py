@@ -14,6 +14,7 @@ import trainer
 from trainer.cli.arguments import SETTING_OF_FLAG
 from trainer.cli.display import as_text
 from trainer.monitor import Monitor, format_duration
+from trainer.runtime import platforms
 
 if TYPE_CHECKING:
     from trainer.config import Config
@@ -30,9 +31,15 @@ class Outcome:
 
 
 def _config(arguments: Namespace) -> Config:
+    """Flags beat bindings, which beat files, which beat a managed service's defaults."""
+    managed = arguments.command in ("train", "doctor")
+    platform = platforms.conventions() if managed else platforms.Conventions()
     flags = {key: getattr(arguments, flag, None) for flag, key in SETTING_OF_FLAG.items()}
-    config = trainer.load_config(arguments.gin_file, arguments.gin_param)
-    return config.updated({key: value for key, value in flags.items() if value is not None})
+    config = trainer.load_config(
+        platform.gin_files + arguments.gin_file, platform.gin_params + arguments.gin_param
+    )
+    given = {key: value for key, value in flags.items() if value is not None}
+    return config.updated(platform.defaults | config.chosen() | given)
 
 
 def _accuracy(result: dict[str, Any]) -> str:
@@ -54,13 +61,17 @@ def train(arguments: Namespace, monitor: Monitor) -> Outcome:
     beside = Path(sys.executable).with_name("tensorboard")
     viewer = str(beside) if beside.exists() and not shutil.which("tensorboard") else "tensorboard"
     logs = config.run.tensorboard_dir or config.run.model_dir or ""
+    curves = shlex.join([viewer, "--logdir", logs])
+    if logs.startswith("s3://"):  # TensorBoard cannot read it.
+        fetch = ["aws", "s3", "sync", logs, "logs", "--exclude", "checkpoints/*"]
+        curves = f"{shlex.join(fetch)} && {viewer} --logdir logs"
     lines = [
         _accuracy(result),
         f"{result['step']:,} steps at {result['images_per_second'] or 0:,.1f} images/s; "
         f"{format_duration(result['train_seconds'])} of training, "
         f"{format_duration(result['billed_seconds'])} in all{cost}",
         *result["notes"],
-        f"Curves: {shlex.join([viewer, '--logdir', logs])}",
+        f"Curves: {curves}",
     ]
     return Outcome(result, "\n".join(lines))
 
@@ -142,3 +153,19 @@ def report(arguments: Namespace, monitor: Monitor) -> Outcome:
     options = job.Options(arguments.target, arguments.price, arguments.published, config)
     result = job.report(arguments.inputs, arguments.output, options)
     return Outcome(result, "\n".join([*result["findings"], f"Open {result['html']}"]))
+
+
+def doctor(arguments: Namespace, monitor: Monitor) -> Outcome:
+    config = _config(arguments)
+    from trainer.doctor.examination import examine
+
+    checks = examine(config, monitor)
+    failed = [check for check in checks if check.status == "failed"]
+    result = {
+        "ok": not failed,
+        "checks": list(map(dataclasses.asdict, checks)),
+        "problems": [check.message for check in failed],
+    }
+    lines = [f"{check.status:<8} {check.name:<21} {check.message}" for check in checks]
+    lines.append("A run would fail." if failed else "Ready to train.")
+    return Outcome(result, "\n".join(lines), 2 if failed else 0)

@@ -13,7 +13,7 @@ from typing import NoReturn, TextIO
 from trainer.cli import arguments, commands
 from trainer.cli.display import Display
 from trainer.errors import Stopped, TrainerError
-from trainer.runtime import process
+from trainer.runtime import platforms, process
 from trainer.runtime.signals import watch_signals
 
 log = logging.getLogger("trainer")
@@ -22,6 +22,12 @@ log = logging.getLogger("trainer")
 def run() -> NoReturn:
     """The program's entry point."""
     words = sys.argv[1:]
+    if words[:1] == ["tensorboard"]:
+        # Only one process may hold a TPU.
+        environment = {"TF_CPP_MIN_LOG_LEVEL": "3", **os.environ, "TPU_LOAD_LIBRARY": "0"}
+        os.execve(
+            sys.executable, [sys.executable, "-m", "tensorboard.main", *words[1:]], environment
+        )
     if "--verbose" in words:
         os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "0")
     elif os.environ.get("TF_CPP_MIN_LOG_LEVEL", "3") == "3":
@@ -79,6 +85,7 @@ def _report(error: TrainerError, out: TextIO, as_json: bool) -> int:
         result = error.result or {"status": "stopped"}
     else:
         log.error("%s", error)
+        platforms.report_failure(str(error))
         result = {"status": "failed", "error": str(error)}
     if as_json:
         print(json.dumps(result), file=out)

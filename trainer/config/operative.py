@@ -18,10 +18,12 @@ _PER_MACHINE = {
     "Input.num_classes",
     "Input.scan",
     "Input.skip_damaged",
+    "Input.staging_dir",
     "Input.threads",
     "Input.read_parallelism",
     "Input.prefetch",
     "Run.model_dir",
+    "Run.output_dir",
     "Run.tensorboard_dir",
 }
 # These are answers for one launch; replayed, they would answer a question nobody asked.

@@ -111,6 +111,7 @@ class Input:
     scan: bool = False
     holdout_fraction: Annotated[float, Field(gt=0, lt=1)] | None = None
     skip_damaged: bool = False
+    staging_dir: Path | None = None
     threads: Count | Auto = "auto"
     read_parallelism: Count | Auto = "auto"
     prefetch: Count | Auto = "auto"
@@ -159,6 +160,8 @@ class Run:
     eval_every_epochs: Count = 1
     checkpoint: Literal["latest", "best"] = "latest"
     allow_changes: bool = False
+    shared_folder: bool = True
+    output_dir: Path | None = None
     tensorboard_dir: Path | None = None
     profile_steps: tuple[Annotated[int, Field(ge=0)], Count] | None = None
 

@@ -31,6 +31,15 @@ def discover(path: str | None) -> Source:
     if path is None:
         raise UsageError("No data set was named. Pass --data_dir, or bind Input.data_dir.")
     root = storage.absolute(path)
+    try:
+        return _discover(root)
+    except OSError as error:
+        raise UsageError(
+            f"Cannot read {error.filename or root}: {error.strerror}. Check the access to it."
+        ) from None
+
+
+def _discover(root: str) -> Source:
     store = storage.store_for(root)
     if not store.is_dir(root):
         folder, name = posixpath.split(root)
@@ -41,11 +50,7 @@ def discover(path: str | None) -> Source:
         storage.join(root, MANIFEST_NAME)
     ):
         raise UsageError(f"{root} is only partly prepared. Run the same `prepare` command again.")
-    try:
-        source = _search(root) or ImageFolders.unsplit(root)
-    except PermissionError as error:
-        raise UsageError(f"Cannot read {error.filename}. Give this user access to it.") from None
-    if source:
+    if source := _search(root) or ImageFolders.unsplit(root):
         return source
     entries = listing.visible(root)
     holds = f"holds {some_of(entry.name for entry in entries)}" if entries else "is empty"
@@ -88,6 +93,11 @@ def check_readable_in_place(root: str, reason: str | None) -> None:
 def open_images(source: Source, request: Request) -> ImageSet:
     """Indexes the requested splits for reading in place, and refuses what a run would fail on."""
     check_readable_in_place(source.root, source.packed)
+    if source.root.startswith("s3://"):
+        from trainer.datasets.staging import stage
+
+        # All that was named, as label files may lie above the root.
+        source = discover(stage(storage.absolute(request.options.data_dir or source.root), request))
     images = source.index(request)
     check_readable_in_place(source.root, images.cannot_read_in_place)
     images.require(*request.splits)

@@ -19,7 +19,7 @@ _COSTS = [
     Column("dollars", "Billed cost", "${:,.2f}"),
 ]
 # These differ between any two runs, and say nothing about them.
-_PLACES = ("Run.model_dir", "Run.tensorboard_dir")
+_PLACES = ("Run.model_dir", "Run.output_dir", "Run.tensorboard_dir")
 
 
 def _costs(run: Run, epoch: Epoch) -> dict[str, Any]:

@@ -8,6 +8,7 @@ import os
 import re
 
 from trainer.errors import UsageError
+from trainer.runtime.platforms import sagemaker_tf_config
 
 _EXAMPLE = (
     '{"cluster": {"worker": ["host1:2222", "host2:2222"]}, "task": {"type": "worker", "index": 0}}'
@@ -33,7 +34,7 @@ def host_and_port(address: str) -> tuple[str, int]:
 
 
 def read_cluster() -> Cluster:
-    text = os.environ.get("TF_CONFIG", "").strip()
+    text = os.environ.get("TF_CONFIG", "").strip() or sagemaker_tf_config()
     try:
         return _parse(text) if text else Cluster()
     except ValueError as error:

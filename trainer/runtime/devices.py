@@ -13,7 +13,7 @@ from tensorflow.python.eager import context
 
 from trainer.config import Runtime
 from trainer.errors import UsageError
-from trainer.runtime import machine
+from trainer.runtime import machine, process
 from trainer.runtime.choices import Hardware, choose
 from trainer.runtime.cluster import Cluster
 from trainer.runtime.tpu import Tpu
@@ -33,6 +33,8 @@ class Devices:
         self._tpu = Tpu(runtime) if runtime.device == "auto" and Tpu.is_present(runtime) else None
         self.hardware = self._tpu.hardware if self._tpu else _gpus_or_cpu(runtime)
         self.choices = choose(runtime, self.hardware, cluster)
+        if self.choices.all_reduce == "nccl":
+            process.load_nccl()
         if not self._tpu:
             self._expose(self.choices.local_devices)
 
@@ -130,10 +132,14 @@ class Devices:
 
 
 def _gpus_or_cpu(runtime: Runtime) -> Hardware:
-    if runtime.strategy == "tpu":
+    # Set by the Dockerfile: whoever starts the GPU or the TPU image expects that hardware.
+    expected = os.environ.get("RESNET_TRAINER_ACCELERATOR") if runtime.device == "auto" else None
+    on_cpu = "To train on the CPU instead, set Runtime.device = 'cpu'."
+    if runtime.strategy == "tpu" or expected == "tpu":
         raise UsageError(
-            "Runtime.strategy = 'tpu', but no TPU was found. Run on a TPU VM with the "
-            "tensorflow-tpu wheel, name a pod with Runtime.tpu, or remove the binding."
+            "A TPU was asked for, but no TPU was found. Use the TPU image on a TPU VM with "
+            "docker run --privileged --net=host, or name a pod with Runtime.tpu. "
+            + ("Otherwise remove Runtime.strategy." if runtime.strategy == "tpu" else on_cpu)
         )
     cpu = Hardware("cpu", machine.cpu_name(), 1, machine.memory_bytes())
     if runtime.device == "cpu":
@@ -148,16 +154,15 @@ def _gpus_or_cpu(runtime: Runtime) -> Hardware:
             min(machine.gpu_memory_bytes(), default=16 * machine.GIB),
             min(detail.get("compute_capability", (0, 0)) for detail in details),
         )
-    on_cpu = "To train on the CPU instead, set Runtime.device = 'cpu'."
     if machine.gpu_memory_bytes():
         raise UsageError(
             "This machine has an NVIDIA GPU, but TensorFlow cannot load its CUDA libraries. "
             f"Install resnet-trainer with the gpu extra. {on_cpu}"
         )
-    if runtime.device == "gpu":
+    if "gpu" in (runtime.device, expected):
         raise UsageError(
-            "Runtime.device = 'gpu', but no GPU was found. Check nvidia-smi, and start a "
-            f"container with --gpus all. {on_cpu}"
+            "A GPU was asked for, but no GPU was found. Check nvidia-smi, and start a container "
+            f"with docker run --gpus all. {on_cpu}"
         )
     if machine.has_tpu_chips():
         raise UsageError(

@@ -98,6 +98,12 @@ def gpu_ids() -> list[str]:
     return []
 
 
+def gpu_capabilities() -> list[tuple[int, int]]:
+    with contextlib.suppress(pynvml.NVMLError), nvml_devices() as handles:
+        return list(map(pynvml.nvmlDeviceGetCudaComputeCapability, handles))
+    return []
+
+
 def gpu_joules(count: int) -> float | None:
     """What the first `count` GPUs have used since the driver loaded; known from the V100 on."""
     with contextlib.suppress(pynvml.NVMLError), nvml_devices() as handles:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import importlib
 import importlib.util
 import os
@@ -46,6 +47,14 @@ def prepare_process(tpu: str | None = None) -> None:
         library = importlib.import_module("libtpu").get_library_path()
         os.environ.setdefault("NEXT_PLUGGABLE_DEVICE_USE_C_API", "true")
         os.environ.setdefault("TF_PLUGGABLE_DEVICE_LIBRARY_PATH", library)
+
+
+def load_nccl() -> None:
+    """TensorFlow's library path covers every CUDA wheel but NCCL's."""
+    for folder in sys.path:
+        if os.path.exists(library := os.path.join(folder, "nvidia/nccl/lib/libnccl.so.2")):
+            ctypes.CDLL(library)
+            return
 
 
 def filter_native_logs() -> None:

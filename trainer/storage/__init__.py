@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 import os
 import posixpath
 import re
@@ -27,7 +28,13 @@ def store_for(path: str) -> Store:
         from trainer.storage.gfile import GFileStore
 
         return GFileStore()
-    raise UsageError(f"{scheme[0]} paths are not supported. Use a local path or gs://.")
+    if scheme[1] != "s3":
+        raise UsageError(f"{scheme[0]} paths are not supported. Use a local path, gs:// or s3://.")
+    if importlib.util.find_spec("boto3") is None:
+        raise UsageError("s3:// paths need boto3. Install resnet-trainer with the s3 extra.")
+    from trainer.storage.s3 import S3Store
+
+    return S3Store()
 
 
 def join(folder: str, *names: str) -> str:
@@ -35,6 +42,12 @@ def join(folder: str, *names: str) -> str:
 
 
 def absolute(path: str) -> str:
+    # Paths are logged and saved, so one with a secret in it must get no further.
+    if is_remote(path) and re.match(r"\w+://([^/]*@|[^/]*:.*@)", path):
+        raise UsageError(
+            "A bucket path holds credentials. Remove them, and give the machine a role or set "
+            "them in the environment."
+        )
     return path.rstrip("/") if is_remote(path) else os.path.abspath(os.path.expanduser(path))
 
 

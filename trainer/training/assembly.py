@@ -16,7 +16,7 @@ from trainer.training.plan import BatchLayout, images_that_fit, lay_out
 
 def open_devices(config: Config, peers: Peers) -> Devices:
     devices = Devices(config.runtime, peers.cluster)
-    if peers.cluster.addresses:
+    if devices.choices.strategy == "multi_worker_mirrored":
         # Before any other operation, which would start TensorFlow without its cluster.
         devices.strategy  # noqa: B018
     # This also waits until every worker's TensorFlow is listening.

@@ -15,12 +15,12 @@ from trainer.datasets.source import Request
 from trainer.errors import Stopped, UsageError
 from trainer.monitor import Monitor
 from trainer.records.run import RunFolder
-from trainer.runtime import choices, process
+from trainer.runtime import choices, health, process
 from trainer.runtime.cluster import Cluster, read_cluster
 from trainer.runtime.peers import Peers
 from trainer.runtime.signals import watch_signals
 from trainer.storage.lock import FolderLock, held
-from trainer.training import continuity, plan, trained_model
+from trainer.training import continuity, delivery, plan, trained_model
 from trainer.training.job import Job
 from trainer.training.timeline import Timeline
 
@@ -52,7 +52,12 @@ def train(config: Config, dry_run: bool = False, monitor: Monitor | None = None)
         stack.enter_context(peers.joined(monitor.abort))
         peers.require_same(operative.shared_settings(config), "Give all the same configuration.")
         lock = stack.enter_context(held(folder.path)) if peers.is_chief else FolderLock(folder.path)
-        continuity.check_folder_is_shared(folder, lock.token, peers)
+        if config.run.shared_folder:
+            continuity.check_folder_is_shared(folder, lock.token, peers)
+        output_dir = config.run.output_dir if peers.is_chief else None
+        for other in (output_dir, config.run.tensorboard_dir) if peers.is_chief else ():
+            if other:
+                storage.check_writable(storage.join(other, "summary.json"))
 
         cache = IndexCache(folder.data_index, write_run_copy=peers.is_chief)
         images = open_images(source, Request(config.input, cache=cache, monitor=monitor))
@@ -63,14 +68,16 @@ def train(config: Config, dry_run: bool = False, monitor: Monitor | None = None)
         same_run = continuity.check_same_run(folder, config, data)
         summary = continuity.stored_summary(folder) if same_run else None
         finished = summary.to_json() if summary and summary.status == "completed" else None
-        if finished := peers.exchange(finished)[0]:
+        result, signal = peers.exchange(finished)[0], None
+        if result:
             log.info("The run in %s has already finished.", folder.path)
-            return finished
+        else:
+            from trainer.training import session
 
-        from trainer.training import session
-
-        job = Job(config, images, peers, stop, monitor, launched_at)
-        result, signal = session.train(job, folder, lock)
+            job = Job(config, images, peers, stop, monitor, launched_at)
+            result, signal = session.train(job, folder, lock)
+        if output_dir and output_dir != folder.path and not signal:
+            delivery.deliver(folder, output_dir)
     if signal:
         raise Stopped(signal, result)
     return result
@@ -98,6 +105,7 @@ def evaluate(config: Config, monitor: Monitor | None = None) -> dict[str, Any]:
 
 def _check_runtime(config: Config) -> Cluster:
     process.prepare_process(config.runtime.tpu)
+    health.enforce(health.libraries(uses_gpus=config.runtime.device != "cpu"))
     cluster = read_cluster()
     choices.check_cluster(config.runtime, cluster)
     return cluster
@@ -106,5 +114,5 @@ def _check_runtime(config: Config) -> Cluster:
 def _with_absolute_paths(config: Config) -> Config:
     """So that the operative config works from any folder."""
     settings = config.settings()
-    paths = ("Input.data_dir", "Run.model_dir", "Run.tensorboard_dir")
+    paths = ("Input.data_dir", "Run.model_dir", "Run.output_dir", "Run.tensorboard_dir")
     return config.updated({key: storage.absolute(settings[key]) for key in paths if settings[key]})

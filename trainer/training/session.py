@@ -9,6 +9,7 @@ from typing import Any
 from trainer import storage
 from trainer.errors import UsageError
 from trainer.records.run import Progress, RunFolder, Summary
+from trainer.runtime import health
 from trainer.runtime.devices import Devices
 from trainer.storage.lock import FolderLock
 from trainer.training import assembly, continuity
@@ -45,6 +46,11 @@ def train(job: Job, folder: RunFolder, lock: FolderLock) -> tuple[dict[str, Any]
     devices = assembly.open_devices(config, job.peers)
     plan = _plan(job, devices)
     job.monitor.facts("Plan", plan.rows())
+    checks = list(health.host(plan.choices.local_devices * (plan.hardware.kind == "gpu")))
+    if peers.is_chief:
+        keep = config.run.keep_checkpoints
+        checks.append(health.checkpoint_room(folder.path, plan.footprint.parameters, keep))
+    health.enforce(checks)
     peers.require_same(dataclasses.asdict(plan.layout), "Set Runtime.accumulation_steps.")
 
     with out_of_memory_explained(plan.layout):

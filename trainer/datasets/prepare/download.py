@@ -8,6 +8,7 @@ import os
 import posixpath
 import shutil
 import tarfile
+import urllib.parse
 import urllib.request
 import zlib
 
@@ -23,7 +24,10 @@ def fetch_imagenette(scratch: str, url: str | None, monitor: Monitor) -> str:
     url, path = url or IMAGENETTE_URL, os.path.join(scratch, "imagenette.tgz")
     if os.path.exists(path):
         return path
-    digest = hashlib.sha256()
+    digest, parts = hashlib.sha256(), urllib.parse.urlsplit(url)
+    if "@" in parts.netloc:
+        raise UsageError("--url holds a user name or password. Use a signed or a public address.")
+    shown = f"{parts.scheme}://{parts.netloc}{parts.path}"  # A query may hold a signature.
     try:
         with (
             urllib.request.urlopen(url, timeout=60) as response,
@@ -35,12 +39,13 @@ def fetch_imagenette(scratch: str, url: str | None, monitor: Monitor) -> str:
                 digest.update(chunk)
                 update(file.tell(), "")
     except (OSError, ValueError, http.client.HTTPException) as error:
+        reason = getattr(error, "reason", type(error).__name__)
         raise TrainerError(
-            f"Cannot download {url}: {error}. Check the connection, or name a mirror with --url."
+            f"Cannot download {shown}: {reason}. Check the connection, or name a mirror with --url."
         ) from None
     if digest.hexdigest() != IMAGENETTE_SHA256:
         raise UsageError(
-            f"What {url} sent does not have Imagenette's checksum. Try again, or use another --url."
+            f"What {shown} sent does not have Imagenette's checksum. Try again, or another --url."
         )
     os.replace(f"{path}.partial", path)
     return path

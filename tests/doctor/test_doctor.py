@@ -1,0 +1,78 @@
+import shutil
+
+import pytest
+
+from tests.support import runs
+from tests.support.processes import free_addresses, tf_config
+from trainer.errors import UsageError
+from trainer.runtime import health, machine
+
+
+def statuses(result):
+    return {check["name"]: check["status"] for check in result["checks"]}
+
+
+def test_a_healthy_machine(folders, tmp_path, processes):
+    job = processes.command(
+        *("doctor", "--json", "--data_dir", folders, "--model_dir", tmp_path),
+        *(
+            "--gin_param",
+            "Runtime.num_devices=3",
+            "--gin_param",
+            "Runtime.precision=mixed_bfloat16",
+        ),
+    )
+    found = statuses(job.result())
+    assert set(found.values()) == {"ok"}
+    assert found.keys() >= {"forward and backward", "all-reduce", "data", "output", "free space"}
+
+
+def test_every_failure_is_listed_with_its_remedy(tmp_path, processes):
+    job = processes.command(
+        *("doctor", "--json", "--data_dir", tmp_path, "--model_dir", "/dev/null/run"),
+        env={"RESNET_TRAINER_ACCELERATOR": "gpu", "TF_CONFIG": "{"},
+    )
+    failed = {c["name"]: c["remedy"] for c in job.result(2)["checks"] if c["status"] == "failed"}
+    assert failed.keys() == {"devices", "peers", "data", "output"}
+    assert all(failed.values()) and "--gpus all" in failed["devices"]
+
+
+@pytest.mark.slow
+def test_peers(processes):
+    addresses = free_addresses(2)
+    both = [processes.command("doctor", "--json", env=tf_config(addresses, i)) for i in (0, 1)]
+    for job in both:
+        assert statuses(job.result())["all-reduce"] == statuses(job.result())["peers"] == "ok"
+    alone = processes.command("doctor", "--json", env=tf_config(addresses, 0))
+    assert addresses[1] in alone.result(2)["problems"][0]
+
+
+@pytest.mark.parametrize(
+    ("packages", "capability", "driver", "remedy"),
+    [
+        ({"nvidia-cudnn-cu12": "9.3.0.75"}, (7, 0), "580.1", None),
+        ({"nvidia-cudnn-cu12": "9.11.0.98"}, (7, 0), "580.1", "nvidia-cudnn-cu12==9.3.0.75"),
+        ({"nvidia-cudnn-cu12": "9.11.0.98"}, (8, 6), "580.1", None),
+        ({}, (7, 0), "470.82.01", "525.60.13"),
+        ({"tensorflow": "2.20.0", "tensorflow-tpu": "2.20.0"}, None, None, "overwrite each other"),
+        ({"tensorflow-tpu": "2.20.0", "libtpu": "0.0.55"}, None, None, "libtpu==0.0.14"),
+        ({"tensorflow-tpu": "2.20.0", "libtpu": "0.0.14"}, None, None, None),
+    ],
+)
+def test_libraries_that_do_not_fit(monkeypatch, tmp_path, packages, capability, driver, remedy):
+    monkeypatch.setattr(machine, "installed", packages.get)
+    monkeypatch.setattr(machine, "gpu_capabilities", lambda: [capability])
+    monkeypatch.setattr(machine, "gpu_driver", lambda: driver)
+    # `train` makes these checks before it looks at the data.
+    with pytest.raises(UsageError, match=remedy or "is empty"):
+        runs.train(tmp_path, tmp_path / "run")
+
+
+def test_a_small_host_is_a_warning_and_a_full_disk_is_not(monkeypatch, folders, tmp_path, caplog):
+    usage = shutil.disk_usage(tmp_path)._replace(total=64 * 2**20, free=1000)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
+    monkeypatch.setattr(machine, "cpu_count", lambda: 16)
+    health.enforce(health.host(gpus=4))
+    assert "16 vCPUs for 4 GPUs" in caplog.text and "--shm-size=1g" in caplog.text
+    with pytest.raises(UsageError, match="Free some space"):
+        runs.train(folders, tmp_path)

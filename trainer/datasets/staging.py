@@ -1,0 +1,59 @@
+"""Copies an s3:// data set to a local disk, and at later starts only what has changed."""
+
+from __future__ import annotations
+
+import fcntl
+import hashlib
+import logging
+import os
+import shutil
+from pathlib import Path
+
+from trainer import storage
+from trainer.datasets.cache import cache_folder
+from trainer.datasets.source import Request
+from trainer.errors import UsageError
+from trainer.storage.s3 import S3Store
+
+log = logging.getLogger(__name__)
+
+
+def stage(url: str, request: Request) -> str:
+    root = request.options.staging_dir or os.path.join(cache_folder(), "staged")
+    home = Path(storage.absolute(root), hashlib.sha256(url.encode()).hexdigest()[:16])
+    storage.check_writable(str(home / ".lock"))
+    # Keeps the last parts of the name, by which Kaggle's layout is recognised.
+    folder, store = home / url.removeprefix("s3://"), S3Store()
+    wanted = store.files_under(url)
+    for name in (url.removeprefix("s3://"), *wanted):
+        if {"", ".", ".."} & set(name.split("/")):
+            raise UsageError(f"{url} has the key {name!r}, which is not a plain path. Rename it.")
+
+    with open(home / ".lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # Workers on one machine share the copy.
+        missing = dict(wanted)
+        for parent, _, names in os.walk(folder, topdown=False):
+            for path in (Path(parent, name) for name in names):
+                name, stat = str(path.relative_to(folder)), path.stat()
+                if wanted.get(name) == (stat.st_size, stat.st_mtime_ns):
+                    del missing[name]
+                else:
+                    path.unlink()
+            if not os.listdir(parent):
+                os.rmdir(parent)
+        needed, free = sum(stat.size for stat in missing.values()), shutil.disk_usage(home).free
+        if needed > free:
+            raise UsageError(
+                f"Staging {url} needs {needed / 1e9:,.1f} GB in {root}, which has "
+                f"{free / 1e9:,.1f} GB free. Set Input.staging_dir to a folder on a larger disk."
+            )
+
+        def fetch(name: str) -> None:
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            store.download(storage.join(url, name), str(folder / name))
+            os.utime(folder / name, ns=(missing[name].modified_ns,) * 2)
+
+        if missing:
+            log.info("Staging %d files (%.2f GB) in %s.", len(missing), needed / 1e9, folder)
+            request.each("Staging", fetch, list(missing))
+    return str(folder)

@@ -1,0 +1,1 @@
+"""`doctor`: tells in under a minute whether a run will work here."""

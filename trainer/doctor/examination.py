@@ -1,0 +1,125 @@
+"""Runs every check, and goes on after a failure so that one visit finds them all."""
+
+from __future__ import annotations
+
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+
+from trainer import storage
+from trainer.config import Config, operative
+from trainer.datasets import listing
+from trainer.datasets.discovery import check_readable_in_place, discover
+from trainer.errors import TrainerError
+from trainer.monitor import Monitor
+from trainer.runtime import health
+from trainer.runtime.cluster import read_cluster
+from trainer.runtime.health import Check
+from trainer.runtime.peers import Peers
+
+_PEER_SECONDS = 15
+_PROBE_SECONDS = 40
+_RESNET50_PARAMETERS = 25_557_032
+
+
+def examine(config: Config, monitor: Monitor) -> list[Check]:
+    checks = list(health.libraries(config.runtime.device != "cpu"))
+    can_import = all(check.status != "failed" for check in checks)
+    peers = _attempt("peers", lambda: _peers(monitor))
+    if can_import:
+        checks += _on_devices(config, alone=peers.status != "ok")
+    checks.append(peers)
+    if config.input.data_dir:
+        checks.append(_attempt("data", lambda: _data(str(config.input.data_dir))))
+    else:
+        checks.append(Check("data", "warning", "Not checked.", "Pass --data_dir."))
+    if config.run.model_dir:
+        folder = storage.absolute(config.run.model_dir)
+        checks.append(output := _attempt("output", lambda: _output(folder)))
+        if output.status == "ok":
+            checks.append(
+                health.checkpoint_room(folder, _RESNET50_PARAMETERS, config.run.keep_checkpoints)
+            )
+    else:
+        checks.append(Check("output", "warning", "Not checked.", "Pass --model_dir."))
+    return checks
+
+
+def _attempt(name: str, check: Callable[[], str]) -> Check:
+    try:
+        return Check(name, "ok", check())
+    except TrainerError as error:
+        detail, _, remedy = str(error).partition(". ")
+        return Check(name, "failed", f"{detail}." if remedy else detail, remedy)
+    except OSError as error:
+        return Check(
+            name, "failed", f"{error.filename}: {error.strerror}.", "Check the access to it."
+        )
+
+
+def _peers(monitor: Monitor) -> str:
+    cluster = read_cluster()
+    if cluster.size == 1:
+        return "There is one machine."
+    try:
+        with Peers(cluster, _PEER_SECONDS).joined(monitor.abort):
+            return f"All {cluster.size} workers answered."
+    except TrainerError as error:
+        raise TrainerError(
+            f"{str(error).partition('. ')[0]}. Run `doctor` on all workers at the same time, and "
+            "open the ports in TF_CONFIG between them."
+        ) from None
+
+
+def _data(path: str) -> str:
+    """Opens one file. `verify` reads them all."""
+    source = discover(path)
+    check_readable_in_place(source.root, source.packed)
+    folder, store = source.root, storage.store_for(source.root)
+    while entries := listing.visible(folder):
+        if files := [entry.name for entry in entries if not entry.is_dir]:
+            with store.open(storage.join(folder, files[-1])) as file:
+                file.read(1)
+            if len(files) == len(entries):
+                break
+        folder = storage.join(folder, [entry.name for entry in entries if entry.is_dir][-1])
+    return f"{source.root} is readable ({source.form})."
+
+
+def _output(folder: str) -> str:
+    storage.check_writable(storage.join(folder, "summary.json"))
+    return f"{folder} is writable."
+
+
+def _on_devices(config: Config, alone: bool) -> Iterator[Check]:
+    settings = {key: value for key, value in config.chosen().items() if key.startswith("Runtime.")}
+    environment = dict(os.environ)
+    if alone:  # The peers have been reported already.
+        environment |= {"TF_CONFIG": "{}"}
+        settings.pop("Runtime.strategy", None)
+    try:
+        probe = subprocess.run(
+            [sys.executable, "-m", "trainer.doctor.probe"],
+            input=operative.to_gin(Config().updated(settings), only_chosen=True).encode(),
+            env=environment,
+            capture_output=True,
+            timeout=_PROBE_SECONDS,
+            check=False,
+        )
+        out, fault = probe.stdout, None
+        if probe.returncode:
+            last = " ".join(probe.stderr.decode(errors="replace").strip().splitlines()[-3:])
+            fault = f"TensorFlow ended with code {probe.returncode}: {last}"
+    except subprocess.TimeoutExpired as timeout:
+        out, fault = timeout.stdout or b"", f"TensorFlow did not finish in {_PROBE_SECONDS} s."
+    yield from (Check(**json.loads(line)) for line in out.splitlines() if line.startswith(b"{"))
+    if fault:
+        yield Check(
+            "forward and backward",
+            "failed",
+            fault,
+            "Stop other processes on the devices, check the driver, and use the versions in "
+            "requirements/.",
+        )

@@ -1,0 +1,87 @@
+"""The checks that need TensorFlow, in a process of their own, which may crash or hang."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import os
+import sys
+from collections.abc import Iterator
+
+from trainer.config import Config, loader
+from trainer.errors import TrainerError
+from trainer.monitor import Monitor
+from trainer.runtime import health, process
+from trainer.runtime.cluster import read_cluster
+from trainer.runtime.health import Check
+from trainer.runtime.peers import Peers
+
+
+def _checks(config: Config, peers: Peers) -> Iterator[Check]:
+    import tensorflow as tf
+
+    from trainer.training import assembly
+    from trainer.training.step import compiled
+
+    devices = assembly.open_devices(config, peers)
+    hardware, choices = devices.hardware, devices.choices
+    found = f"{choices.replicas} × {hardware.name} ({hardware.kind.upper()}), {choices.strategy}."
+    yield Check("devices", "ok", found)
+    bfloat16 = ""
+    if hardware.compute_capability:
+        bfloat16 = f"; bfloat16 is {'not ' * (hardware.compute_capability < (8, 0))}supported"
+    yield Check("precision", "ok", f"{choices.precision}{bfloat16}.")
+    yield from health.host(choices.local_devices * (hardware.kind == "gpu"))
+
+    dtype = choices.precision.removeprefix("mixed_")
+
+    def gradient(pixel: tf.Tensor) -> tf.Tensor:
+        images, kernel = tf.fill([2, 4, 4, 8], tf.cast(pixel, dtype)), tf.ones([3, 3, 8, 8], dtype)
+        with tf.GradientTape() as tape:
+            tape.watch(kernel)
+            loss = tf.reduce_sum(tf.cast(tf.nn.conv2d(images, kernel, 1, "VALID"), tf.float32) ** 2)
+        return tf.reduce_mean(tf.cast(tape.gradient(loss, kernel), tf.float32))
+
+    def on_replica(pixel: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        replica = tf.distribute.get_replica_context()
+        number = tf.cast(replica.replica_id_in_sync_group + 1, tf.float32)
+        return backward(pixel), replica.all_reduce("SUM", number, devices.communication)
+
+    backward, strategy = compiled(gradient, devices), devices.strategy
+    outputs = tf.function(lambda pixel: strategy.run(on_replica, (pixel,)))(tf.constant(0.5))
+    gradients, totals = (
+        [float(v) for v in strategy.experimental_local_results(o)] for o in outputs
+    )
+    # Every output is 72 × 0.5, and each weight meets 8 of them: 8 × 2 × 36 × 0.5.
+    total = choices.replicas * (choices.replicas + 1) / 2
+    for name, values, expected in (
+        ("forward and backward", gradients, 288),
+        ("all-reduce", totals, total),
+    ):
+        if all(value == expected for value in values):
+            yield Check(name, "ok", f"Right on {len(values)} of {len(values)} devices.")
+        else:
+            detail = f"The devices gave {values}, not {expected}."
+            yield Check(name, "failed", detail, "The hardware is faulty. Use another machine.")
+
+
+def main() -> None:
+    config = loader.load([], [sys.stdin.read()])
+    process.prepare_process(config.runtime.tpu)
+    peers = Peers(read_cluster(), timeout=20)
+
+    def send(check: Check) -> None:
+        print(json.dumps(dataclasses.asdict(check)), flush=True)
+
+    try:
+        with peers.joined(Monitor().abort):
+            for check in _checks(config, peers):
+                send(check)
+    except TrainerError as error:
+        detail, _, remedy = str(error).partition(". ")
+        send(Check("devices", "failed", f"{detail}.", remedy))
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,132 @@
+"""The checks of a machine that take no time, which both `train` and `doctor` make."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+import os
+import re
+import shutil
+from collections.abc import Iterable, Iterator
+from typing import Literal
+
+from trainer import storage
+from trainer.errors import UsageError
+from trainer.runtime import machine
+
+log = logging.getLogger(__name__)
+
+_VCPUS_PER_GPU = 8
+_LIBTPU = "0.0.14"
+_OLDEST_DRIVER = (525, 60, 13)
+_FIRST_CUDNN_WITHOUT_V100 = (9, 11)
+
+
+@dataclasses.dataclass(frozen=True)
+class Check:
+    name: str
+    status: Literal["ok", "warning", "failed"]
+    detail: str
+    remedy: str = ""
+
+    @property
+    def message(self) -> str:
+        return f"{self.detail} {self.remedy}".strip()
+
+
+def _check(name: str, good: bool, detail: str, remedy: str, fatal: bool = True) -> Check:
+    if good:
+        return Check(name, "ok", detail)
+    return Check(name, "failed" if fatal else "warning", detail, remedy)
+
+
+def enforce(checks: Iterable[Check]) -> None:
+    for check in checks:
+        if check.status == "failed":
+            raise UsageError(check.message)
+        if check.status == "warning":
+            log.warning(check.message)
+
+
+def _numbers(version: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", version)))
+
+
+def libraries(uses_gpus: bool) -> Iterator[Check]:
+    """Before TensorFlow is imported, since these faults can abort the import."""
+    wheels = {n: v for n in ("tensorflow", "tensorflow-tpu") if (v := machine.installed(n))}
+    listed = " and ".join(f"{name} {version}" for name, version in wheels.items())
+    yield _check(
+        "TensorFlow",
+        len(wheels) < 2,
+        f"Installed: {listed or 'another build'}.",
+        "They overwrite each other. In a new environment, install one of requirements/ with "
+        "pip install --no-deps -r.",
+    )
+    if "tensorflow-tpu" in wheels:
+        version = machine.installed("libtpu")
+        detail = f"libtpu {version or 'is missing'}."
+        yield _check("libtpu", version == _LIBTPU, detail, f"Run pip install libtpu=={_LIBTPU}.")
+    driver = machine.gpu_driver() if uses_gpus else None
+    if driver is None:
+        return
+    yield _check(
+        "driver",
+        _numbers(driver) >= _OLDEST_DRIVER,
+        f"NVIDIA driver {driver}.",
+        "CUDA 12 needs 525.60.13 or later. For a V100, install a proprietary one up to R580.",
+    )
+    if cudnn := machine.installed("nvidia-cudnn-cu12"):
+        capability = min(machine.gpu_capabilities(), default=(9, 9))
+        yield _check(
+            "cuDNN",
+            capability >= (7, 5) or _numbers(cudnn) < _FIRST_CUDNN_WITHOUT_V100,
+            f"cuDNN {cudnn} with compute capability {capability[0]}.{capability[1]}.",
+            "cuDNN 9.11 dropped the V100. Run pip install nvidia-cudnn-cu12==9.3.0.75.",
+        )
+
+
+def host(gpus: int) -> Iterator[Check]:
+    cores = machine.cpu_count()
+    yield _check(
+        "vCPUs",
+        cores >= _VCPUS_PER_GPU * gpus,
+        f"{cores} vCPUs" + (f" for {gpus} GPUs." if gpus else "."),
+        f"Feeding a GPU takes about {_VCPUS_PER_GPU}. Use a larger machine, or shrink the images "
+        "with `prepare --short_side 320`.",
+        fatal=False,
+    )
+    if os.path.isdir("/dev/shm"):
+        size = shutil.disk_usage("/dev/shm").total
+        yield _check(
+            "shared memory",
+            gpus < 2 or size >= machine.GIB,
+            f"/dev/shm has {size / 2**20:,.0f} MiB.",
+            "NCCL may need more. Pass --shm-size=1g to docker run.",
+            fatal=False,
+        )
+
+
+def free_space(folder: str, needed: int) -> Check:
+    if storage.is_remote(folder):
+        return Check("free space", "ok", "The run folder is in a bucket.")
+    while not os.path.isdir(folder):
+        folder = os.path.dirname(folder)
+    free = shutil.disk_usage(folder).free
+    return _check(
+        "free space",
+        free >= needed,
+        f"{folder} has {free / 1e9:,.2f} GB free; checkpoints need {needed / 1e9:,.2f} GB more.",
+        "Free some space, or choose another --model_dir.",
+    )
+
+
+def checkpoint_room(folder: str, parameters: int, keep: int) -> Check:
+    """For the last few, the best and the one being written, each with weights and momentum."""
+    checkpoints, store = storage.join(folder, "checkpoints"), storage.store_for(folder)
+    used = 0
+    if not storage.is_remote(folder):
+        used = sum(
+            store.stat(storage.join(checkpoints, e.name)).size for e in store.entries(checkpoints)
+        )
+    return free_space(folder, max((keep + 2) * 8 * parameters - used, 8 * parameters))

@@ -1,0 +1,24 @@
+"""Copies a finished run to `Run.output_dir`, where a managed service collects its result."""
+
+from __future__ import annotations
+
+from trainer import storage
+from trainer.records.run import RunFolder, Summary
+
+
+def deliver(folder: RunFolder, output_dir: str) -> None:
+    """The copy is a run folder with the last and the best checkpoint, and no logs."""
+    summary, store = Summary.read(folder.summary), storage.store_for(folder.path)
+    prefixes = tuple(
+        f"ckpt-{step:08}." for step in (summary.step, summary.best_step or summary.step)
+    )
+    names = [entry.name for entry in store.entries(folder.checkpoints)]
+    # Markers come after their tensors in name order, and the summary comes last of all.
+    paths = [
+        storage.join(folder.checkpoints, name)
+        for name in names
+        if name.startswith(prefixes) or name == "checkpoint"
+    ]
+    for path in [*paths, folder.config, folder.description, folder.history, folder.summary]:
+        target = output_dir + path.removeprefix(folder.path)
+        storage.store_for(target).write(target, storage.read_bytes(path))
