@@ -5,6 +5,7 @@ cd "$(dirname "$0")/.."
 
 lock() {
   "${UV:-uv}" pip compile setup.cfg --quiet --no-header --no-annotate \
+    --constraint requirements/constraints.in \
     --python-version 3.11 --python-platform x86_64-manylinux_2_36 "$@"
 }
 

@@ -23,6 +23,11 @@ def format_duration(seconds: float) -> str:
     return f"{minutes // 60}:{minutes % 60:02}:{second:02}"
 
 
+def format_dollars(amount: float) -> str:
+    """To the cent, unless that would round it to nothing."""
+    return f"${amount:.2g}" if 1e-4 <= amount < 0.01 else f"${amount:,.2f}"
+
+
 class Monitor:
     """Reports through `logging`, in plain lines."""
 

@@ -46,11 +46,11 @@ def benchmark(config: Config, output: str | None, monitor: Monitor) -> Benchmark
                 done = any(r.cell == cell and r.status != "failed" for r in file.results)
                 if peers.exchange(done)[0]:
                     log.info("%s: already measured", cell)
-                    continue
-                result, found = run_cell(Task(config, cell, method, seconds), peers.cluster)
-                log.info("%s: %s", cell, outcome(result))
-                file.results = [*(r for r in file.results if r.cell != cell), result]
-                file.hardware = found.get("hardware") or file.hardware
+                else:
+                    result, found = run_cell(Task(config, cell, method, seconds), peers.cluster)
+                    log.info("%s: %s", cell, outcome(result))
+                    file.results = [*(r for r in file.results if r.cell != cell), result]
+                    file.hardware = found.get("hardware") or file.hardware
                 file.verdict = verdict(file.results, machine.cpu_count())
                 if output:
                     file.write(output)

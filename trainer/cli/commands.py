@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import trainer
 from trainer.cli.arguments import SETTING_OF_FLAG
 from trainer.cli.display import as_text
-from trainer.monitor import Monitor, format_duration
+from trainer.monitor import Monitor, format_dollars, format_duration
 from trainer.runtime import platforms
 
 if TYPE_CHECKING:
@@ -56,7 +56,7 @@ def train(arguments: Namespace, monitor: Monitor) -> Outcome:
     result = launch.train(config, arguments.dry_run, monitor)
     if arguments.dry_run:
         return Outcome(result, "")
-    cost = "" if result["dollars"] is None else f", ${result['dollars']:,.2f}"
+    cost = "" if result["dollars"] is None else f", {format_dollars(result['dollars'])}"
     # In a virtual environment that is not active, the bare name would not be found.
     beside = Path(sys.executable).with_name("tensorboard")
     viewer = str(beside) if beside.exists() and not shutil.which("tensorboard") else "tensorboard"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from trainer.monitor import format_dollars
 from trainer.records.run import Epoch
 from trainer.report import cost
 from trainer.report.content import Chart, Column, Section, Series, Table
@@ -95,7 +96,7 @@ def _finding(
         return f"{name} has not reached {target:.1%} top-1; {best}."
     hours = reached["billed_hours"]
     time = f"{hours:,.1f} hours" if hours >= 1 else f"{hours * 60:.1f} minutes"
-    amount = "" if reached["dollars"] is None else f" and ${reached['dollars']:,.2f}"
+    amount = "" if reached["dollars"] is None else f" and {format_dollars(reached['dollars'])}"
     spent = f"{reached['epoch']:.4g} epochs, {time}{amount}"
     return f"{name} reached {target:.1%} top-1 in {spent}; {best}."
 

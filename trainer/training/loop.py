@@ -6,7 +6,7 @@ import dataclasses
 import logging
 
 from trainer.errors import Stopped
-from trainer.monitor import Monitor, Update
+from trainer.monitor import Monitor, Update, format_dollars
 from trainer.records.run import Epoch, Scores, Summary
 from trainer.runtime import machine
 from trainer.training import scoring
@@ -143,5 +143,5 @@ def _epoch_line(epoch: Epoch, epochs: float) -> str:
     if epoch.skipped_images:
         parts.append(f"{epoch.skipped_images:,} damaged images skipped so far")
     if epoch.dollars is not None:
-        parts.append(f"${epoch.dollars:,.2f}")
+        parts.append(format_dollars(epoch.dollars))
     return " | ".join(parts)
