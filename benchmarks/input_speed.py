@@ -23,7 +23,9 @@ import tensorflow as tf  # noqa: E402
 from official.legacy.image_classification.resnet import imagenet_preprocessing  # noqa: E402
 
 from trainer.pipeline.batches import training_batches  # noqa: E402
-from trainer.pipeline.order import Stream  # noqa: E402
+from trainer.pipeline.decoding import decode  # noqa: E402
+from trainer.pipeline.order import Draw, Stream, seed_for  # noqa: E402
+from trainer.pipeline.transforms import random_window  # noqa: E402
 
 BATCH, SHARDS, RECORDS_PER_SHARD = 64, 16, 800
 # Our reading comes in a cycle of one shuffle buffer, so the timing covers exactly one.
@@ -54,6 +56,17 @@ def ours(split: RecordSplit, method: str) -> tf.data.Dataset:
     return training_batches(split, stream, options, 224, BATCH)
 
 
+def decoding_alone(jpegs: list[bytes]) -> tf.data.Dataset:
+    """The same crops from memory, with no reading or resizing: no pipeline can be faster."""
+
+    def crop_size(position: tf.Tensor, jpeg: tf.Tensor) -> tf.Tensor:
+        seed = seed_for(0, Draw.CROP, position)
+        return tf.size(decode(jpeg, lambda shape: random_window(shape, seed, Input())))
+
+    stream = tf.data.Dataset.from_tensor_slices(jpegs).repeat().enumerate()
+    return stream.map(crop_size, tf.data.AUTOTUNE).batch(BATCH)
+
+
 def rate(build: Callable[[], tf.data.Dataset]) -> dict[str, float]:
     batches = iter(build())
     for _ in range(WARM_UP_BATCHES):
@@ -75,11 +88,13 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         files = sorted(arguments.jpegs.rglob("*.JPEG"))[:2000]
-        shards = write_shards([path.read_bytes() for path in files], Path(scratch))
+        jpegs = [path.read_bytes() for path in files]
+        shards = write_shards(jpegs, Path(scratch))
         builders = {
             "Model Garden, bilinear": lambda: garden(shards),
             "ours, bilinear": lambda: ours(shards, "bilinear"),
             "ours, bicubic": lambda: ours(shards, "bicubic"),
+            "decoding alone": lambda: decoding_alone(jpegs),
         }
         sides = {name: functools.partial(rate, build) for name, build in builders.items()}
         compare(sides, arguments.rounds)
