@@ -3,13 +3,6 @@ ARG ACCELERATOR=gpu
 # Any image with Python 3.11 or 3.12 and its venv module. CUDA comes from the lock.
 ARG BASE_IMAGE=python:3.11-slim-bookworm
 
-FROM ${BASE_IMAGE} AS dependencies
-ARG ACCELERATOR
-COPY requirements/${ACCELERATOR}.txt /tmp/lock.txt
-# pip compiles the bytecode, which halves the time that importing TensorFlow takes.
-RUN python3 -m venv /opt/venv \
-    && /opt/venv/bin/pip install --quiet --no-cache-dir --no-deps --requirement /tmp/lock.txt
-
 FROM ${BASE_IMAGE} AS package
 WORKDIR /source
 COPY setup.cfg pyproject.toml README.md ./
@@ -18,6 +11,13 @@ COPY gin gin
 COPY trainer trainer
 RUN python3 -m venv /opt/venv \
     && /opt/venv/bin/pip install --quiet --no-cache-dir --no-deps --prefix /package .
+
+FROM ${BASE_IMAGE} AS dependencies
+ARG ACCELERATOR
+COPY requirements/${ACCELERATOR}.txt /tmp/lock.txt
+# pip compiles the bytecode, which halves the time that importing TensorFlow takes.
+RUN python3 -m venv /opt/venv \
+    && /opt/venv/bin/pip install --quiet --no-cache-dir --no-deps --requirement /tmp/lock.txt
 
 FROM ${BASE_IMAGE} AS as-cpu
 ARG USER_ID=1000

@@ -1,6 +1,9 @@
+import json
 import re
 import uuid
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import tensorflow as tf
 
@@ -79,7 +82,7 @@ def test_verify_and_prepare_agree_in_every_form(tmp_path, form):
             "images": 9,
             "per_class": dict.fromkeys(forms.CLASSES, 3),
         }
-        assert "9 of full ImageNet's 1,281,167" in found["warnings"][0]
+        assert "9 of full ImageNet's 1,281,167" in " ".join(found["warnings"])
 
 
 @pytest.mark.parametrize(
@@ -218,3 +221,85 @@ def test_validation_alone_is_enough_to_evaluate(tmp_path):
     assert through_pipeline(images, "validation") == EXPECTED["validation"]
     with pytest.raises(UsageError, match="does not know: n01751748"):
         images.for_model(["cat", "dog"])
+
+
+def pets(root, label_file, names=("a.jpg", "b.jpg")):
+    """Two validation images, of a fox and then a café cat, with the accent as macOS stores it."""
+    data.write_folders(root, {"train": data.pictures(3, 0)}, ["cafe\u0301", "dog", "fox"])
+    for name in names:
+        data.write(root / "val" / name, data.solid((0, 0, 0)))
+    (root / "val_solution.csv").write_text(label_file)
+    return root
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "file,predicted,label\na.jpg,dog,fox\nb.jpg,dog,café",
+        "file,label_id,name\na.jpg,0,fox\nb.jpg,2,café",
+        "label,file,width\n2,a.jpg,48\n0,b.jpg,48",
+    ],
+)
+def test_the_label_column_is_found(tmp_path, text):
+    assert validation_classes(pets(tmp_path, text)) == ["fox", "cafe\u0301"]
+
+
+def test_an_unclear_column_or_order_is_refused(tmp_path):
+    with pytest.raises(UsageError, match="which column"):
+        opened(pets(tmp_path / "a", "file,cat,dog,fox\na.jpg,0,0,1\nb.jpg,1,0,0"))
+    root = pets(tmp_path / "b", "", ["img2.jpg", "img10.jpg"])
+    (root / "val_labels.txt").write_text("fox\ndog")
+    with pytest.raises(UsageError, match="order is not plain"):
+        opened(root)
+
+
+def test_nothing_is_left_out_without_a_word(tmp_path):
+    pets(tmp_path, "a.jpg,fox\nb.jpg,dog\nlost.jpg,dog")
+    data.write(tmp_path / "train/dog/IMG_7", data.solid((0, 0, 0)))
+    (tmp_path / "train/wolf").symlink_to("nowhere")
+    notes = " ".join(opened(tmp_path).notes)
+    assert all(name in notes for name in ("lost.jpg", "dog/IMG_7", "wolf"))
+    data.write(tmp_path / "train/bear.tar", b"")
+    with pytest.raises(UsageError, match="still packed: bear.tar"):
+        opened(tmp_path)
+
+
+def test_splits_are_never_taken_for_classes(tmp_path):
+    forms.flat(tmp_path / "data/training")
+    data.write(tmp_path / "data/config/my.gin", b"")
+    assert opened(tmp_path / "data").classes == forms.CLASSES
+    (tmp_path / "data/training/train").rename(tmp_path / "ILSVRC2012_img_train")
+    (tmp_path / "data/training/val").rename(tmp_path / "ILSVRC2012_img_val")
+    assert opened(tmp_path).classes == forms.CLASSES
+    data.write_folders(tmp_path / "seg", {"one": data.pictures(6, 0), "two": data.pictures(6, 0)})
+    with pytest.raises(UsageError, match="Found no data set"):
+        opened(tmp_path / "seg", holdout_fraction=0.5)
+
+
+def test_half_of_a_packed_data_set_is_refused(tmp_path):
+    def problem(root):
+        return verify(Input(data_dir=str(root)), Monitor())["problems"][0]
+
+    forms.webdataset(tmp_path / "gap")
+    shard = tmp_path / "gap/imagenet1k-train-0000.tar"
+    data.write(shard.with_name("imagenet1k-train-0002.tar"), shard.read_bytes())
+    assert "lacks the numbers 1" in problem(tmp_path / "gap")
+
+    forms.archives(tmp_path / "mixed")
+    (tmp_path / "mixed/ILSVRC2012_img_val.tar").unlink()
+    data.write_folders(tmp_path / "mixed", {"val": data.pictures(3, 0)})
+    assert "train split as official archives" in problem(tmp_path / "mixed")
+
+
+def test_parquet_class_names(tmp_path):
+    def verified(**names_of_split):
+        for split, names in names_of_split.items():
+            about = {"info": {"features": {"label": {"names": names}}}}
+            columns = {"image": [{"bytes": data.solid((0, 0, 0))}] * 3, "label": [0, 1, 2]}
+            table = pa.table(columns, metadata={"huggingface": json.dumps(about)})
+            pq.write_table(table, tmp_path / f"{split}-00000-of-00001.parquet")
+        return verify(Input(data_dir=str(tmp_path)), Monitor())
+
+    twice = ["crane", "dog", "crane"]
+    assert verified(train=twice, validation=twice)["classes"] == ["crane (0)", "crane (2)", "dog"]
+    assert "numbers its classes unlike" in verified(validation=["dog", "cat", "x"])["problems"][0]

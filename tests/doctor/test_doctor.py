@@ -4,6 +4,8 @@ import pytest
 
 from tests.support import runs
 from tests.support.processes import free_addresses, tf_config
+from trainer.config import Input
+from trainer.doctor import examination
 from trainer.errors import UsageError
 from trainer.runtime import health, machine
 
@@ -76,3 +78,10 @@ def test_a_small_host_is_a_warning_and_a_full_disk_is_not(monkeypatch, folders, 
     assert "16 vCPUs for 4 GPUs" in caplog.text and "--shm-size=1g" in caplog.text
     with pytest.raises(UsageError, match="Free some space"):
         runs.train(folders, tmp_path)
+
+
+def test_data_without_a_validation_split_is_not_ready(folders, tmp_path):
+    shutil.copytree(folders / "train", tmp_path / "train")
+    with pytest.raises(UsageError, match="no validation split"):
+        examination._data(Input(data_dir=str(tmp_path)))
+    assert "readable" in examination._data(Input(data_dir=str(tmp_path), holdout_fraction=0.1))

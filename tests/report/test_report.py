@@ -171,3 +171,12 @@ def test_a_stored_benchmark_of_format_1_opens(report):
     rows = report(Path(__file__).with_name("stored_benchmark_v1.json"))["throughput"]
     assert column(rows, "data") == ["synthetic", "input_only"]
     assert all(rate > 0 for rate in column(rows, "images_per_second"))
+
+
+def test_unlike_cells_are_not_compared(report, tmp_path):
+    small = benchmark_file(tmp_path / "small.json", cell(900) | {"image_size": 32})
+    assert "before_and_after" not in report(benchmark_file(tmp_path / "a.json", cell(100)), small)
+    other = benchmark_file(tmp_path / "b.json", cell(800, devices=2))
+    assert column(report(tmp_path / "a.json", other)["by_devices"], "efficiency") == [1, 4]
+    other.write_text(other.read_text().replace('"cpu_cores": 32', '"cpu_cores": 96'))
+    assert "by_devices" not in report(tmp_path / "a.json", other)

@@ -1,16 +1,20 @@
 """What can be shown of the TPU path without a TPU."""
 
+import collections
 import os
 import re
 import sys
 import types
 from unittest import mock
 
+import numpy as np
 import pytest
 import tensorflow as tf
 
+from tests.support import runs
 from tests.support.rig import Rig
 from trainer.config import Runtime
+from trainer.errors import UsageError
 from trainer.runtime import process
 from trainer.runtime.cluster import Cluster
 from trainer.runtime.devices import Devices
@@ -68,6 +72,9 @@ def test_environment_before_import(monkeypatch):
     assert os.environ["TF_PLUGGABLE_DEVICE_LIBRARY_PATH"] == "/so"
     assert os.environ["NEXT_PLUGGABLE_DEVICE_USE_C_API"] == "true"
     assert "TPU_LOAD_LIBRARY" not in os.environ
+    with pytest.raises(UsageError, match="TPU_NAME instead"):
+        process.prepare_process("pod")
+    monkeypatch.delitem(sys.modules, "tensorflow")
     process.prepare_process("pod")
     assert os.environ["TPU_LOAD_LIBRARY"] == "0"
     assert "TF_PLUGGABLE_DEVICE_LIBRARY_PATH" not in os.environ
@@ -89,3 +96,32 @@ def test_the_whole_resnet50_step_is_one_static_xla_program_in_bfloat16():
     whole_step(batch)
     assert rig.state.read()["step"] == 1
     assert rig.state.read()["model/fc/bias"].any()
+
+
+def test_a_pod_needs_its_data_in_a_bucket(monkeypatch, folders, tmp_path):
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    monkeypatch.setattr(Devices, "__init__", lambda *_: pytest.fail("too late"))
+    with pytest.raises(UsageError, match="Copy the data to gs://"):
+        runs.train(folders, tmp_path, {"Runtime.tpu": "grpc://127.0.0.1:1"})
+
+
+def test_the_loop_traces_under_the_real_tpu_strategy():
+    """With CPUs for cores. The graph can be built and read, but not run."""
+    host = "/job:localhost/replica:0/task:0/device:"
+    resolver = mock.MagicMock()
+    resolver.get_tpu_system_metadata.return_value = types.SimpleNamespace(
+        num_cores=2,
+        num_hosts=1,
+        num_of_cores_per_host=2,
+        devices=[types.SimpleNamespace(name=f"{host}TPU:{core}") for core in (0, 1)],
+    )
+    strategy, cores = tf.distribute.TPUStrategy(resolver), [f"{host}CPU:0", f"{host}CPU:1"]
+    strategy.extended._tpu_devices = np.array(cores, object)[:, None]
+    strategy.extended._device_input_worker_devices = {cores[0]: cores}
+    settings = {"Runtime.precision": "mixed_bfloat16", "Runtime.accumulation_steps": 2}
+    with mock.patch.object(Devices, "strategy", strategy):
+        rig = Rig(settings | {"Runtime.num_devices": 2})
+        kinds = collections.Counter(op.op for op in rig.operations(rig.feed(rig.batch())))
+    # One program accumulates, and one sums over the cores and updates.
+    assert kinds["TPUReplicateMetadata"] == 2
+    assert kinds["CrossReplicaSum"] > 0

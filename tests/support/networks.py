@@ -1,5 +1,7 @@
 """Networks small enough for tests, bound from gin as a user's would be."""
 
+import hashlib
+
 import gin
 import numpy as np
 import tensorflow as tf
@@ -59,3 +61,9 @@ def greedy(num_classes):
             return images + tf.reduce_sum(huge)
 
     return keras.Sequential([Greedy(), *tiny(num_classes).layers])
+
+
+def slow_to_start(num_classes):
+    """Keeps the main thread in native code for hours, as a compile does for minutes."""
+    print("in native code", flush=True)
+    hashlib.pbkdf2_hmac("sha512", b"", b"", 2**31 - 1)

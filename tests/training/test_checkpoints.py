@@ -61,3 +61,13 @@ def test_refuses_a_value_that_is_not_finite(tmp_path):
     with pytest.raises(TrainerError, match="moving_variance is not finite at step 1"):
         Checkpoints(str(tmp_path)).save(bad, keep=2)
     assert not list(tmp_path.iterdir())
+
+
+def test_a_damaged_checkpoint_does_not_push_out_a_sound_one(tmp_path):
+    for step in (10, 20):
+        Checkpoints(str(tmp_path)).save(checkpoint(step), keep=2)
+    (tmp_path / "ckpt-00000020.index").write_bytes(b"")
+    resumed = Checkpoints(str(tmp_path))
+    resumed.newest()
+    resumed.save(checkpoint(25), keep=2)
+    assert resumed.steps() == [10, 25]

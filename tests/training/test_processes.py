@@ -3,11 +3,15 @@
 import random
 import signal
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from tests.support import data, runs
 from tests.support.processes import free_addresses, tf_config
+from trainer.errors import TrainerError
+from trainer.runtime.cluster import Cluster
+from trainer.runtime.peers import Peers
 
 LONG = {"Recipe.epochs": 5000}
 
@@ -32,6 +36,29 @@ def test_a_signal_during_start_up(shards, tmp_path, processes, number):
     time.sleep(0.5)  # Into the import of TensorFlow.
     job.popen.send_signal(number)
     assert job.result(128 + number)["status"] == "stopped"
+
+
+def test_a_signal_does_not_wait_for_a_compile(shards, tmp_path, processes):
+    job = processes.train(runs.bindings(shards, tmp_path, network="slow_to_start"))
+    job.until_logged("in native code")
+    time.sleep(0.5)
+    job.popen.send_signal(signal.SIGTERM)
+    assert job.result(143)["status"] == "stopped"
+
+
+def test_a_worker_that_can_call_but_not_be_called_is_named():
+    addresses = tuple(free_addresses(2))
+
+    def work(index):
+        peers = Peers(Cluster(addresses, index), timeout=30)
+        with pytest.raises(TrainerError) as failure, peers.joined(lambda error: None):
+            if index == 0:
+                peers.require_reachable()
+        return str(failure.value)
+
+    with ThreadPoolExecutor() as pool:
+        for message in pool.map(work, [0, 1]):
+            assert f"Cannot reach worker 1 ({addresses[1]})" in message
 
 
 def test_a_second_ctrl_c_exits_from_inside_a_loop(shards, tmp_path, processes):

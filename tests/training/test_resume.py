@@ -12,6 +12,7 @@ import trainer
 from tests.support import data, runs
 from trainer.errors import Stopped, TrainerError, UsageError
 from trainer.training.evaluation import Evaluator
+from trainer.training.event_log import EventLog
 from trainer.training.ledger import Ledger
 
 EVERY_STEP = {"Runtime.steps_per_loop": 1}
@@ -206,3 +207,11 @@ def test_a_stored_run_of_format_1_opens(tmp_path):
     kernel = runs.tensors(stored / "run")["model/fc/kernel"]
     np.testing.assert_allclose(kernel, expected["final_fc_kernel"], atol=1e-4)
     assert [epoch["step"] for epoch in runs.history(stored / "run")] == [2, 4]
+
+
+def test_unwritable_logs_cost_no_checkpoint(folders, tmp_path, caplog):
+    data.write(tmp_path / "tensorboard/train", b"a file in the way")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(EventLog, "rewind", lambda *_: None)
+        assert runs.train(folders, tmp_path)["status"] == "completed"
+    assert caplog.text.count("Cannot write TensorBoard logs") == 1

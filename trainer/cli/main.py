@@ -36,7 +36,10 @@ def run() -> NoReturn:
     results = os.fdopen(os.dup(1), "w", errors="backslashreplace")
     os.dup2(2, 1)
     sys.stdout = results
-    with watch_signals():
+    with watch_signals() as stop:
+        stop.when_stuck.append(
+            lambda error: _exit(_report(error, results, "--json" in words), results)
+        )
         _exit(main(words), results)
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import posixpath
 import re
 import tarfile
@@ -13,9 +12,8 @@ from trainer import storage
 from trainer.datasets import label_files, listing
 from trainer.datasets.classes import in_label_order, name_labels
 from trainer.datasets.image_set import ImageSet, Item, MemberSplit
-from trainer.datasets.source import Request, Source, files_by_split
-from trainer.errors import UsageError
-from trainer.storage import Entry
+from trainer.datasets.source import PackedFiles, Request
+from trainer.errors import UsageError, some_of
 
 _OFFICIAL = re.compile(r"ilsvrc2012_img_(?P<split>train|val)\.tar")
 _WEBDATASET = re.compile(r"(?:.*[-_])?(?P<split>train|validation|val)[-_]\d+\.tar")
@@ -46,20 +44,14 @@ def _members(path: str, file: IO[bytes], start: int = 0) -> Iterator[_Member]:
             yield _Member(name, member.offset_data, member.size)
 
 
-@dataclasses.dataclass
-class OfficialArchives(Source):
-    root: str
-    files: dict[str, list[str]]
-    form: str = "official archives"
-    packed: str | None = _PACKED
-
-    @classmethod
-    def recognise(cls, folder: str, entries: list[Entry]) -> OfficialArchives | None:
-        files = files_by_split(entries, _OFFICIAL)
-        return cls(folder, files) if files else None
+class OfficialArchives(PackedFiles):
+    PATTERN = _OFFICIAL
+    form = "official archives"
+    packed = _PACKED
 
     def index(self, request: Request) -> ImageSet:
         found: dict[str, list[tuple[_Member, str]]] = {}
+        notes: list[str] = []
         paths = {split: storage.join(self.root, names[0]) for split, names in self.files.items()}
         if "train" in paths:
             found["train"] = self._train(paths["train"], request)
@@ -71,12 +63,12 @@ class OfficialArchives(Source):
                 )
             names = [member.name for member in members]
             base = request.options.label_base
-            labelled = label_files.validation_classes(names, [self.root], known, base)
+            labelled = label_files.validation_classes(names, [self.root], known, base, notes)
             found["validation"] = list(zip(members, labelled, strict=True))
 
         classes = in_label_order(name for members in found.values() for _, name in members)
         label_of = {name: label for label, name in enumerate(classes)}
-        images = ImageSet(self.form, self.root, classes, {})
+        images = ImageSet(self.form, self.root, classes, {}, notes=notes)
         for split, pairs in found.items():
             items = [Item(paths[split], m.offset, m.size, m.name, label_of[c]) for m, c in pairs]
             images.splits[split] = MemberSplit(self.root, self.files[split], items)
@@ -99,19 +91,19 @@ class OfficialArchives(Source):
         ]
 
 
-@dataclasses.dataclass
-class WebDataset(Source):
-    root: str
-    files: dict[str, list[str]]
-    form: str = "WebDataset"
-    packed: str | None = _PACKED
-
-    @classmethod
-    def recognise(cls, folder: str, entries: list[Entry]) -> WebDataset | None:
-        files = files_by_split(entries, _WEBDATASET)
-        return cls(folder, files) if files else None
+class WebDataset(PackedFiles):
+    PATTERN = _WEBDATASET
+    form = "WebDataset"
+    packed = _PACKED
 
     def index(self, request: Request) -> ImageSet:
+        for names in self.files.values():
+            numbers = {int(re.findall(r"\d+", name)[-1]) for name in names}
+            if gaps := sorted(set(range(min(min(numbers), 1), max(numbers))) - numbers):
+                raise UsageError(
+                    f"{self.root} has {names[-1]} but lacks the numbers {some_of(gaps)} before it. "
+                    "Download those shards too."
+                )
         found = {
             split: [item for items in request.each("Listing", self._items, names) for item in items]
             for split, names in self.files.items()
@@ -119,7 +111,7 @@ class WebDataset(Source):
         of_imagenet = any("imagenet1k" in names[0].lower() for names in self.files.values())
         stored = {item.label for items in found.values() for item in items}
         naming = name_labels(self.root, stored, request.options, 0, of_imagenet=of_imagenet)
-        images = ImageSet(self.form, self.root, naming.classes, {}, numbered=naming.numbered)
+        images = ImageSet.named(self.form, self.root, naming)
         for split, items in found.items():
             relabelled = [item._replace(label=naming.label_map[item.label]) for item in items]
             images.splits[split] = MemberSplit(self.root, self.files[split], relabelled)

@@ -15,7 +15,7 @@ from trainer import storage
 
 log = logging.getLogger(__name__)
 
-_VERSION = 1
+_VERSION = 2
 
 
 def cache_folder() -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import csv
 import dataclasses
 import functools
@@ -46,6 +47,7 @@ class Naming:
     """The class of each stored label; -1 for one that must not occur."""
     numbered: bool = False
     """Whether the source gave numbers only."""
+    notes: tuple[str, ...] = ()
 
     def per_class(self, per_label: Mapping[int, int]) -> list[int]:
         by_class = {self.label_map[label]: count for label, count in per_label.items()}
@@ -75,6 +77,7 @@ def name_labels(
         )
     span = labels[-1] + 1 - base
     count = options.num_classes or (1000 if of_imagenet else _MAX_CLASSES)
+    notes: tuple[str, ...] = ()
     if not (names and set(labels) <= set(names)):
         if span > count:
             raise UsageError(
@@ -86,12 +89,19 @@ def name_labels(
         if not (of_imagenet or scattered or 1000 in (options.num_classes, span)):
             numbers = list(range(options.num_classes or span))
             return Naming(list(map(str, numbers)), [-1] * base + numbers, numbered=True)
+        if scattered and not of_imagenet:
+            notes = (
+                "The labels have no names, and are taken for a subset of ImageNet's. If they are "
+                "not, set Input.num_classes.",
+            )
         names = dict(enumerate(imagenet_classes(), start=base))
         labels = list(names) if options.num_classes == 1000 else labels
+    uses = collections.Counter(names.values())
+    names = {n: name if uses[name] == 1 else f"{name} ({n})" for n, name in names.items()}
     classes = in_label_order(names[label] for label in labels)
     rank = {name: index for index, name in enumerate(classes)}
     label_map = [rank.get(names.get(label, ""), -1) for label in range(labels[-1] + 1)]
-    return Naming(classes, label_map)
+    return Naming(classes, label_map, notes=notes)
 
 
 def labels_in(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import posixpath
 import shlex
+from collections.abc import Sequence
 
 from trainer import storage
 from trainer.datasets import listing
@@ -66,9 +67,8 @@ def _search(root: str) -> Source | None:
         below = []
         for folder in level:
             entries = listing.visible(folder)
-            recognised = (form.recognise(folder, entries) for form in _FORMS)
-            if source := next(filter(None, recognised), None):
-                found.append(source)
+            if recognised := [s for form in _FORMS if (s := form.recognise(folder, entries))]:
+                found.append(_most_complete(recognised))
                 continue
             # Kaggle's Annotations has train/ and val/ too, with half a million XML files.
             names = [e.name for e in entries if e.is_dir and e.name.lower() != "annotations"]
@@ -79,6 +79,18 @@ def _search(root: str) -> Source | None:
         listed = some_of(f"{source.root} ({source.form})" for source in found)
         raise UsageError(f"{root} holds several data sets: {listed}. Name the one you mean.")
     return found[0] if found else None
+
+
+def _most_complete(sources: Sequence[Source]) -> Source:
+    best = max(sources, key=lambda source: len(source.split_names))
+    for other in sources:
+        if lacking := other.split_names - best.split_names:
+            raise UsageError(
+                f"{best.root} holds the {min(best.split_names)} split as {best.form} and the "
+                f"{min(lacking)} split as {other.form}. Keep both in one form, or to use one "
+                "split alone, name its own folder or archive."
+            )
+    return best
 
 
 def check_readable_in_place(root: str, reason: str | None) -> None:
@@ -111,6 +123,7 @@ def open_images(source: Source, request: Request) -> ImageSet:
                 f"Input.{name} = {getattr(options, name)}, but {images.root} has {count:,}. "
                 "Correct the binding or remove it."
             )
+    # A run shows the notes in its plan.
     for doubt in images.doubts if "train" in request.splits else images.notes:
         log.warning(doubt)
     return images

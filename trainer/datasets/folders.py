@@ -14,7 +14,7 @@ from trainer.datasets import label_files, listing
 from trainer.datasets.classes import in_label_order
 from trainer.datasets.image_set import FileSplit, ImageSet
 from trainer.datasets.source import SPLIT_FOLDERS, Request, Source
-from trainer.errors import UsageError
+from trainer.errors import UsageError, some_of
 from trainer.storage import Entry
 
 _KAGGLE = "/ilsvrc/data/cls-loc"
@@ -42,6 +42,11 @@ class ImageFolders(Source):
         folders = {split: storage.join(folder, name) for split, name in found.items() if name}
         if not any(listing.has_images(path, depth=3) for path in folders.values()):
             return None
+        folders = {split: path for split, path in folders.items() if listing.visible(path)}
+        # A channel named "training" may hold a whole data set, splits and all.
+        inside = listing.visible(folders["train"]) if "train" in folders else []
+        if all(listing.child(inside, *names) for names in SPLIT_FOLDERS.values()):
+            return None
         # Alone and full of pictures, train/ is a class beside bus/ and car/.
         if list(folders) == ["train"] and listing.has_images(folders["train"], depth=0):
             return None
@@ -52,14 +57,20 @@ class ImageFolders(Source):
         """A folder that is one split by itself: class folders, or flat validation images."""
         entries = listing.visible(folder)
         subfolders = [storage.join(folder, entry.name) for entry in entries if entry.is_dir]
-        if len(subfolders) > 1 and any(listing.has_images(sub, depth=1) for sub in subfolders):
+        if len(subfolders) > 1 and any(map(_is_class_folder, subfolders)):
             return cls(folder, {_UNSPLIT: folder}, "class folders with no split")
         if listing.has_images(folder, depth=0) or listing.child(entries, "val_annotations.txt"):
             return cls(folder, {"validation": folder}, "flat validation folder")
         if len(subfolders) == 1 and listing.has_images(subfolders[0], depth=2):
             inner = cls.unsplit(subfolders[0])
-            return inner if inner and _UNSPLIT in inner.folders else cls(folder, {_UNSPLIT: folder})
+            if inner and _UNSPLIT not in inner.folders:
+                return cls(folder, {_UNSPLIT: folder})
+            return inner
         return None
+
+    @property
+    def split_names(self) -> set[str]:
+        return {"train" if split == _UNSPLIT else split for split in self.folders}
 
     @property
     def _label_places(self) -> list[str]:
@@ -79,20 +90,20 @@ class ImageFolders(Source):
             raise UsageError(f"{self.root} has its own validation images. Remove holdout_fraction.")
 
         known: list[str] = []
-        listed = {}
+        listed, images = {}, ImageSet(self.form, self.root, [], {})
         if "train" in folders:
             known = in_label_order(e.name for e in listing.visible(folders["train"]) if e.is_dir)
             if fraction or "train" in request.splits:
-                listed["train"] = _in_class_folders(folders["train"], request)
+                names = _images_in(folders["train"], request, images)
+                listed["train"] = _labelled_by_folder(folders["train"], names)
             if fraction:
                 listed["train"], listed["validation"] = _hold_out(listed["train"], fraction)
         if "validation" in folders:
-            listed["validation"] = self._validation(folders["validation"], known, request)
+            listed["validation"] = self._validation(folders["validation"], known, request, images)
 
         every = {name for split in listed.values() for name in split.classes}
-        classes = in_label_order(every | set(known if "train" in listed else ()))
+        images.classes = classes = in_label_order(every | set(known if "train" in listed else ()))
         label_of = {name: label for label, name in enumerate(classes)}
-        images = ImageSet(self.form, self.root, classes, {})
         for name, split in listed.items():
             labels = np.fromiter(map(label_of.__getitem__, split.classes), np.int32)
             images.splits[name] = FileSplit(split.folder, split.names, labels)
@@ -117,19 +128,45 @@ class ImageFolders(Source):
                 boxes |= label_files.boxes_in(storage.join(place, name))
         return boxes
 
-    def _validation(self, folder: str, known: list[str], request: Request) -> _Listed:
-        names = listing.images_under(folder, request)
+    def _validation(
+        self, folder: str, known: list[str], request: Request, images: ImageSet
+    ) -> _Listed:
+        names = _images_in(folder, request, images)
         parents = {posixpath.dirname(name) for name in names}
         if parents != {""} and (parents != {"images"} or "images" in known):
             return _labelled_by_folder(folder, names)
         base = request.options.label_base
         return _Listed(
-            folder, names, label_files.validation_classes(names, self._label_places, known, base)
+            folder,
+            names,
+            label_files.validation_classes(names, self._label_places, known, base, images.notes),
         )
 
 
-def _in_class_folders(folder: str, request: Request) -> _Listed:
-    return _labelled_by_folder(folder, listing.images_under(folder, request))
+def _is_class_folder(folder: str) -> bool:
+    return listing.has_images(folder, 0) or listing.has_images(storage.join(folder, "images"), 0)
+
+
+def _images_in(folder: str, request: Request, images: ImageSet) -> list[str]:
+    """Tells `images` of the files that are passed over."""
+    names: list[str] = []
+    others: list[str] = []
+    for name in listing.files_under(folder, request):
+        (names if listing.is_image(name) else others).append(name)
+    subfolders = {entry.name for entry in listing.visible(folder) if entry.is_dir} if others else ()
+    packed = [n for n in others if n.endswith(".tar") and n.removesuffix(".tar") not in subfolders]
+    # The archive of a flat validation folder is often unpacked right where it lies.
+    if packed := [name for name in packed if "/" not in name and "_img_" not in name]:
+        images.problems.append(
+            f"{folder} has classes that are still packed: {some_of(packed)}. "
+            "Unpack each into a folder of its name."
+        )
+    elif others:
+        images.notes.append(
+            f"{len(others):,} files in {posixpath.basename(folder)}/ are passed over, as broken "
+            f"links or for want of an image extension: {some_of(others, 3)}."
+        )
+    return names
 
 
 def _labelled_by_folder(folder: str, names: list[str]) -> _Listed:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from trainer import storage
-from trainer.datasets.classes import labels_in
+from trainer.datasets.classes import Naming, labels_in
 from trainer.errors import UsageError, some_of
 from trainer.records.run import DataDescription
 
@@ -141,6 +141,12 @@ class ImageSet:
     numbered: bool = False
     """Whether the classes are stored labels, for want of names."""
     cannot_read_in_place: str | None = None
+
+    @classmethod
+    def named(cls, form: str, root: str, naming: Naming) -> ImageSet:
+        return cls(
+            form, root, naming.classes, {}, notes=list(naming.notes), numbered=naming.numbered
+        )
 
     def in_place(self, name: str) -> Split:
         split = self.splits[name]

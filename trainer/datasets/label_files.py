@@ -6,6 +6,7 @@ import csv
 import logging
 import posixpath
 import re
+import unicodedata
 from collections.abc import Sequence
 
 from trainer import storage
@@ -24,24 +25,34 @@ _LABEL_FILE = re.compile(
     r"(loc_val_solution|val_annotations|val_map|synset_labels|.*val\w*_labels"
     r"|val|valid|validation|labels)\.(csv|tsv|txt)"
 )
+_LIKELY_FILE = re.compile(r"(?!.*(train|test|pred|submission)).*(val|label).*\.(csv|tsv|txt)")
 _STANDARD_NAME = re.compile(r"ilsvrc2012_val_(\d{8})")
 _WNID = re.compile(r"n\d{8}", re.IGNORECASE)
 
 
+def _folded(text: str) -> str:
+    """Whatever the letter case, and however macOS or a keyboard composed the accents."""
+    return unicodedata.normalize("NFC", text).lower()
+
+
 def stem(name: str) -> str:
     """What identifies an image in a label file: no folder, extension or letter case."""
-    base = posixpath.basename(name.replace("\\", "/")).lower()
+    base = _folded(posixpath.basename(name.replace("\\", "/")))
     return base.rpartition(".")[0] if listing.is_image(base) else base
 
 
 def validation_classes(
-    names: Sequence[str], places: Sequence[str], known: Sequence[str], label_base: int | None
+    names: Sequence[str],
+    places: Sequence[str],
+    known: Sequence[str],
+    label_base: int | None,
+    notes: list[str],
 ) -> list[str]:
     """The class of each image. `places` are the folders to look in, the images' own first."""
     stems = list(map(stem, names))
     answers = {
-        path: _resolve(path, _labels_in(path, stems, known), known, label_base)
-        for path in _label_files(places, known)
+        path: _resolve(path, _labels_in(path, stems, known, notes), known, label_base)
+        for path in _label_files(places, known, set(stems))
     }
     if kit := devkit.find(places):
         answers[kit] = _by_position(kit, devkit.validation_ids(kit), stems)
@@ -66,12 +77,18 @@ def validation_classes(
     return first
 
 
-def _label_files(places: Sequence[str], known: Sequence[str]) -> list[str]:
-    paths = [
-        storage.join(place, entry.name)
-        for place in dict.fromkeys(places)
+def _label_files(places: Sequence[str], known: Sequence[str], stems: set[str]) -> list[str]:
+    """Those with a usual name, or else any likely file whose rows name the images."""
+    files = {
+        storage.join(place, entry.name): entry.name.lower()
+        for place in places
         for entry in listing.visible(place)
-        if not entry.is_dir and _LABEL_FILE.fullmatch(entry.name.lower())
+        if not entry.is_dir
+    }
+    paths = [path for path, name in files.items() if _LABEL_FILE.fullmatch(name)] or [
+        path
+        for path, name in files.items()
+        if _LIKELY_FILE.fullmatch(name) and _image_column(rows_of(path), stems) is not None
     ]
 
     def lists_classes(path: str) -> bool:
@@ -88,6 +105,8 @@ def rows_of(path: str) -> list[list[str]]:
     """The cells of each line that has any, whichever separator the line uses."""
     rows = []
     for line in read_text(path).split("\n"):
+        if len(line) > csv.field_size_limit():
+            raise UsageError(f"{path} has a line too long for a label file. Correct or remove it.")
         separator = next((mark for mark in "\t;|," if mark in line), None)
         if separator:
             cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
@@ -100,34 +119,78 @@ def rows_of(path: str) -> list[list[str]]:
     return rows
 
 
-def _labels_in(path: str, stems: list[str], known: Sequence[str]) -> list[str]:
-    rows, wanted, class_names = rows_of(path), set(stems), {name.lower() for name in known}
+def _image_column(rows: list[list[str]], stems: set[str]) -> int | None:
+    """The column that names the most images, if any does."""
     width = max(map(len, rows), default=0)
-    # The images' column is the one that names the most of them.
-    matches = [len({stem(r[c]) for r in rows if len(r) > max(c, 1)} & wanted) for c in range(width)]
-    if not any(matches):
-        words = (" ".join(row) for row in rows)
-        labels = [w for w in words if _WNID.fullmatch(w) or w.isdigit() or w.lower() in class_names]
-        return _by_position(path, labels, stems)
+    named = [len({stem(r[c]) for r in rows if len(r) > max(c, 1)} & stems) for c in range(width)]
+    return named.index(max(named)) if any(named) else None
 
-    column, found = matches.index(max(matches)), dict[str, str]()
+
+def _label(cell: str) -> str:
+    return cell.split()[0] if _WNID.match(cell) else cell  # Kaggle's boxes follow in the cell.
+
+
+def _label_column(
+    path: str, rows: list[list[str]], header: list[str], image_column: int, class_names: set[str]
+) -> int:
+    others = [column for column in range(min(map(len, rows))) if column != image_column]
+    values = {column: tuple(_folded(_label(row[column])) for row in rows) for column in others}
+    of_names = [
+        column
+        for column in others
+        if all(value in class_names or _WNID.fullmatch(value) for value in values[column])
+    ]
+    fitting = of_names or others
+    if len({values[column] for column in fitting}) > 1:
+        titles = dict(enumerate(map(_folded, header)))
+        fitting = [column for column in fitting if titles.get(column) in ("label", "class")]
+    if len({values[column] for column in fitting}) != 1:
+        raise UsageError(
+            f"Cannot tell which column of {path} holds the labels. Title that one `label`, or keep "
+            "just two columns: file name, class name."
+        )
+    return fitting[0]
+
+
+def _labels_in(path: str, stems: list[str], known: Sequence[str], notes: list[str]) -> list[str]:
+    rows, wanted, class_names = rows_of(path), set(stems), set(map(_folded, known))
+    column = _image_column(rows, wanted)
+    if column is None:
+        words = (" ".join(row) for row in rows)
+        labels = [
+            w for w in words if _WNID.fullmatch(w) or w.isdigit() or _folded(w) in class_names
+        ]
+        return _by_position(path, labels, stems)
     if len(wanted) < len(stems):
         raise UsageError(
             f"Some images that {path} labels differ only in extension or letter case, so its rows "
             "cannot tell them apart. Rename them."
         )
-    for row in rows:
-        if len(row) > max(column, 1) and (image := stem(row[column])) in wanted:
-            label = row[column + 1 if column + 1 < len(row) else column - 1]
-            if _WNID.match(label):  # Kaggle's boxes follow in the same cell.
-                label = label.split()[0]
-            if found.setdefault(image, label).lower() != label.lower():
-                raise UsageError(
-                    f"{path} labels {row[column]} as both {found[image]} and {label}. Keep one row."
-                )
+
+    rows = [row for row in rows if len(row) > max(column, 1)]
+    ours = [row for row in rows if stem(row[column]) in wanted]
+    before = rows[: rows.index(ours[0])]
+    header = next((row for row in reversed(before) if not _names_an_image(row[column])), [])
+    label_column, found = _label_column(path, ours, header, column, class_names), dict[str, str]()
+    for row in ours:
+        image, label = stem(row[column]), _label(row[label_column])
+        if _folded(found.setdefault(image, label)) != _folded(label):
+            raise UsageError(
+                f"{path} labels {row[column]} as both {found[image]} and {label}. Keep one row."
+            )
     if missing := [image for image in stems if image not in found]:
         raise UsageError(f"{path} has no label for {some_of(missing)}. Add a row for each.")
+    listed = (row[column] for row in rows if _names_an_image(row[column]))
+    if absent := [name for name in listed if stem(name) not in wanted]:
+        notes.append(
+            f"{posixpath.basename(path)} lists {len(absent):,} images that are not in the "
+            f"validation split: {some_of(absent, 3)}."
+        )
     return [found[image] for image in stems]
+
+
+def _names_an_image(cell: str) -> bool:
+    return listing.is_image(cell) or bool(_STANDARD_NAME.fullmatch(stem(cell)))
 
 
 def _by_position(source: str, labels: list[str], stems: list[str]) -> list[str]:
@@ -140,6 +203,12 @@ def _by_position(source: str, labels: list[str], stems: list[str]) -> list[str]:
             f"{source} has {len(labels):,} labels for {len(stems):,} images, and names none of "
             "them. Give each image a row: file name, class name."
         )
+    by_number = sorted(stems, key=lambda name: re.sub(r"\d+", lambda n: n[0].zfill(20), name))
+    if by_number != sorted(stems):
+        raise UsageError(
+            f"{source} names no images, and their order is not plain: 10 may come before 2 or "
+            "after it. Give each image a row: file name, class name."
+        )
     in_name_order = dict(zip(sorted(stems), labels, strict=True))
     return [in_name_order[image] for image in stems]
 
@@ -147,8 +216,8 @@ def _by_position(source: str, labels: list[str], stems: list[str]) -> list[str]:
 def _resolve(path: str, labels: list[str], known: Sequence[str], base: int | None) -> list[str]:
     """Labels as class names, spelt as the training split spells them."""
     if not are_numbers(labels) or (known and set(labels) <= set(known)):
-        spelling = {name.lower(): name for name in (*imagenet_classes(), *known)}
-        return [x if x in known else spelling.get(x.lower(), x) for x in labels]
+        spelling = {_folded(name): name for name in (*imagenet_classes(), *known)}
+        return [x if x in known else spelling.get(_folded(x), x) for x in labels]
     numbers = list(map(int, labels))
     if base is None and min(numbers) > 0:
         raise UsageError(

@@ -12,6 +12,7 @@ from trainer.storage import Entry
 DECODABLE = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".webp")
 """What TensorFlow can read in place."""
 IMAGE_SUFFIXES = (*DECODABLE, ".tif", ".tiff", ".ppm", ".pgm", ".avif", ".heic")
+_ANNOTATIONS = (".txt", ".csv", ".tsv", ".json", ".xml", ".md", ".ini", ".sh", ".py")
 _CLUTTER = {"__macosx", "thumbs.db", "@eadir", "lost+found", "__pycache__", "$recycle.bin"}
 
 
@@ -42,25 +43,29 @@ def has_images(folder: str, depth: int) -> bool:
     )
 
 
-def images_under(folder: str, request: Request) -> list[str]:
-    """The relative paths of all images below the folder."""
+def files_under(folder: str, request: Request) -> list[str]:
+    """The relative paths of all files below the folder, but for clutter and plain annotations."""
     key = ["files", folder]
     # An object store has no folder times to tell that a listing is stale.
     cacheable = not storage.is_remote(folder)
     cached = request.cache.get(key) if cacheable else None
     if cached and all(_changed_at(folder, sub) == at for sub, at in cached["folders"].items()):
-        return cached["images"]
+        return cached["files"]
 
     folders = {"": _changed_at(folder, "")}
     entries = visible(folder)
     subfolders = [entry.name for entry in entries if entry.is_dir]
-    images = [entry.name for entry in entries if not entry.is_dir and is_image(entry.name)]
+    files = [entry.name for entry in entries if _may_hold_images(entry)]
     for found, times in request.each("Listing", lambda sub: _walk(folder, sub), subfolders):
-        images += found
+        files += found
         folders |= times
     if cacheable:
-        request.cache.put(key, {"folders": folders, "images": images})
-    return images
+        request.cache.put(key, {"folders": folders, "files": files})
+    return files
+
+
+def _may_hold_images(entry: Entry) -> bool:
+    return not entry.is_dir and not entry.name.lower().endswith(_ANNOTATIONS)
 
 
 def _walk(root: str, sub: str, above: tuple[str, ...] = ()) -> tuple[list[str], dict[str, int]]:
@@ -68,15 +73,15 @@ def _walk(root: str, sub: str, above: tuple[str, ...] = ()) -> tuple[list[str], 
     real = folder if storage.is_remote(folder) else os.path.realpath(folder)
     if real in (*above, os.path.realpath(root)):  # A link back to a parent.
         return [], {}
-    images, times = [], {sub: _changed_at(root, sub)}
+    files, times = [], {sub: _changed_at(root, sub)}
     for entry in visible(folder):
         if entry.is_dir:
             deeper, deeper_times = _walk(root, f"{sub}/{entry.name}", (*above, real))
-            images += deeper
+            files += deeper
             times |= deeper_times
-        elif is_image(entry.name):
-            images.append(f"{sub}/{entry.name}")
-    return images, times
+        elif _may_hold_images(entry):
+            files.append(f"{sub}/{entry.name}")
+    return files, times
 
 
 def _changed_at(root: str, sub: str) -> int:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import dataclasses
 import json
 import re
 from collections.abc import Iterator
@@ -13,9 +12,8 @@ from typing import Any
 from trainer import storage
 from trainer.datasets.classes import name_labels
 from trainer.datasets.image_set import ImageSet, ParquetSplit
-from trainer.datasets.source import Request, Source, check_complete, files_by_split
+from trainer.datasets.source import PackedFiles, Request, check_complete
 from trainer.errors import UsageError
-from trainer.storage import Entry
 
 _FILE = re.compile(r"(?P<split>train|validation|valid|val)(?:[-_]\d.*)?\.parquet")
 _IMAGENET_FILES = ("-of-00294.parquet", "-of-00014.parquet")
@@ -57,17 +55,10 @@ def _labels_and_names(path: str) -> tuple[list[int], list[str] | None]:
     return labels, described.get("info", {}).get("features", {}).get("label", {}).get("names")
 
 
-@dataclasses.dataclass
-class ParquetFiles(Source):
-    root: str
-    files: dict[str, list[str]]
-    form: str = "Hugging Face parquet"
-    packed: str | None = "its images are packed in parquet files"
-
-    @classmethod
-    def recognise(cls, folder: str, entries: list[Entry]) -> ParquetFiles | None:
-        files = files_by_split(entries, _FILE)
-        return cls(folder, files) if files else None
+class ParquetFiles(PackedFiles):
+    PATTERN = _FILE
+    form = "Hugging Face parquet"
+    packed = "its images are packed in parquet files"
 
     def index(self, request: Request) -> ImageSet:
         counts, per_label, names = {}, {}, None
@@ -77,7 +68,13 @@ class ParquetFiles(Source):
             read = request.each("Listing", _labels_and_names, paths)
             counts[split] = [len(labels) for labels, _ in read]
             per_label[split] = collections.Counter(n for labels, _ in read for n in labels)
-            names = names or read[0][1]
+            for path, (_, own_names) in zip(paths, read, strict=True):
+                if names and own_names and own_names != names:
+                    raise UsageError(
+                        f"{path} numbers its classes unlike the files before it. "
+                        "Save all the splits with one list of class names."
+                    )
+                names = names or own_names
         # Hugging Face's ImageNet names its classes in English, and two of them alike.
         of_imagenet = (
             len(names) == 1000 and names[0].startswith("tench")
@@ -92,7 +89,7 @@ class ParquetFiles(Source):
             names=dict(enumerate(names)) if names and not of_imagenet else None,
             of_imagenet=of_imagenet,
         )
-        images = ImageSet(self.form, self.root, naming.classes, {}, numbered=naming.numbered)
+        images = ImageSet.named(self.form, self.root, naming)
         for split, files in self.files.items():
             images.splits[split] = ParquetSplit(self.root, files, counts[split], naming.label_map)
         images.check_classes({split: naming.per_class(n) for split, n in per_label.items()})

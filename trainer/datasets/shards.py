@@ -46,6 +46,10 @@ class ClassicShards(Source):
                     break
         return cls(folder, shards) if shards else None
 
+    @property
+    def split_names(self) -> set[str]:
+        return set(self.shards)
+
     def index(self, request: Request) -> ImageSet:
         splits = [split for split in request.splits if split in self.shards]
         for split in splits:
@@ -59,7 +63,7 @@ class ClassicShards(Source):
         seen = sum(everything.per_label.values()) + len(everything.damage)
         partly_read = seen < sum(everything.counts)
         naming = self._naming(everything, request, partly_read)
-        images = ImageSet(self.form, self.root, naming.classes, {}, numbered=naming.numbered)
+        images = ImageSet.named(self.form, self.root, naming)
         images.problems += everything.damage
         for split, scan in scans.items():
             images.splits[split] = RecordSplit(

@@ -7,7 +7,7 @@ import dataclasses
 import re
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from typing import ClassVar, Self, TypeVar
 
 from trainer.config import Input
 from trainer.datasets.cache import IndexCache
@@ -17,7 +17,10 @@ from trainer.monitor import Monitor
 from trainer.storage import Entry
 
 SPLITS = ("train", "validation")
-SPLIT_FOLDERS = {"train": ("train", "training"), "validation": ("val", "valid", "validation")}
+SPLIT_FOLDERS = {
+    "train": ("train", "training", "ilsvrc2012_img_train"),
+    "validation": ("val", "valid", "validation", "ilsvrc2012_img_val"),
+}
 
 _READER_THREADS = 16
 
@@ -56,6 +59,10 @@ class Source(abc.ABC):
     packed: str | None = None
     """Why it cannot be read in place, if it cannot."""
 
+    @property
+    @abc.abstractmethod
+    def split_names(self) -> set[str]: ...
+
     def boxes(self, split: str) -> dict[str, list[tuple[float, float, float, float]]]:
         """Annotated boxes that lie apart from the images, by file stem."""
         return {}
@@ -93,3 +100,22 @@ def check_complete(folder: str, names: list[str]) -> None:
         ]
         if missing:
             raise UsageError(f"{folder} lacks the shards {some_of(missing)}. Copy them there.")
+
+
+@dataclasses.dataclass
+class PackedFiles(Source):
+    """A form whose splits are files in one folder, told apart by their names."""
+
+    PATTERN: ClassVar[re.Pattern[str]]
+
+    root: str
+    files: dict[str, list[str]]
+
+    @classmethod
+    def recognise(cls, folder: str, entries: list[Entry]) -> Self | None:
+        files = files_by_split(entries, cls.PATTERN)
+        return cls(folder, files) if files else None
+
+    @property
+    def split_names(self) -> set[str]:
+        return set(self.files)

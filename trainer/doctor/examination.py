@@ -9,10 +9,11 @@ import sys
 from collections.abc import Callable, Iterator
 
 from trainer import storage
-from trainer.config import Config, operative
+from trainer.config import Config, Input, operative
 from trainer.datasets import listing
 from trainer.datasets.discovery import check_readable_in_place, discover
-from trainer.errors import TrainerError
+from trainer.datasets.source import SPLITS
+from trainer.errors import TrainerError, UsageError
 from trainer.monitor import Monitor
 from trainer.runtime import health
 from trainer.runtime.cluster import read_cluster
@@ -32,7 +33,7 @@ def examine(config: Config, monitor: Monitor) -> list[Check]:
         checks += _on_devices(config, alone=peers.status != "ok")
     checks.append(peers)
     if config.input.data_dir:
-        checks.append(_attempt("data", lambda: _data(str(config.input.data_dir))))
+        checks.append(_attempt("data", lambda: _data(config.input)))
     else:
         checks.append(Check("data", "warning", "Not checked.", "Pass --data_dir."))
     if config.run.model_dir:
@@ -73,10 +74,16 @@ def _peers(monitor: Monitor) -> str:
         ) from None
 
 
-def _data(path: str) -> str:
+def _data(options: Input) -> str:
     """Opens one file. `verify` reads them all."""
-    source = discover(path)
+    source = discover(options.data_dir)
     check_readable_in_place(source.root, source.packed)
+    present = source.split_names | ({"validation"} if options.holdout_fraction else set())
+    if lacking := [split for split in SPLITS if split not in present]:
+        raise UsageError(
+            f"{source.root} has no {lacking[0]} split. Add it, or for class folders set "
+            "Input.holdout_fraction."
+        )
     folder, store = source.root, storage.store_for(source.root)
     while entries := listing.visible(folder):
         if files := [entry.name for entry in entries if not entry.is_dir]:

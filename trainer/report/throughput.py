@@ -13,6 +13,7 @@ Row = dict[str, Any]
 AXES = [
     Column("source", "Benchmark"),
     Column("model", "Model"),
+    Column("image_size", "Pixels"),
     Column("precision", "Precision"),
     Column("batch_size", "Batch per device"),
     Column("devices", "Devices"),
@@ -32,7 +33,7 @@ def rows_of(sweep: Sweep) -> list[Row]:
         result.to_json()
         | {
             "source": sweep.name or None,
-            "machine": sweep.file.hardware.get("devices", {}).get("name"),
+            "machine": sweep.machine,
             "peak_gib": gib(result.peak_device_bytes or result.peak_host_bytes),
             "input_wait_share": result.input_wait_share if result.data == "real" else None,
             "method": result.method and f"{result.method.runs} × {result.method.steps} steps",
@@ -166,7 +167,12 @@ def _ratios(key: str, title: str, rows: list[Row], axis: str, base: Any) -> Tabl
 
 def _labels(rows: list[Row], without: str = "") -> list[str]:
     """Each row by its model and whatever else tells it from the others."""
-    wording = {"batch_size": "batch {}", "devices": "×{}", "input_threads": "{} threads"}
+    wording = {
+        "batch_size": "batch {}",
+        "devices": "×{}",
+        "image_size": "{} px",
+        "input_threads": "{} threads",
+    }
     axes = [
         column.key
         for column in AXES

@@ -90,7 +90,7 @@ class Peers:
                 self._failed.wait(1)
             if self._failure:
                 raise self._failure from None
-            self._tell_all(f"{self._name(self.cluster.index)}: {error}", error)
+            self.announce(error)
             raise
         finally:
             self._left.set()
@@ -121,6 +121,22 @@ class Peers:
         ]
         if differences:
             raise UsageError(f"The workers disagree: {some_of(differences)}. {remedy}")
+
+    def require_reachable(self) -> None:
+        """Once all are listening. Joining proved only that the others can reach the chief."""
+        for index, address in enumerate(self.cluster.addresses if self._links else ()):
+            try:
+                if index != self.cluster.index:
+                    socket.create_connection(host_and_port(address), min(self._timeout, 30)).close()
+            except OSError as error:
+                raise TrainerError(
+                    f"Cannot reach {self._name(index)}: {error}. Check that address in TF_CONFIG, "
+                    "and open its port between all the machines."
+                ) from None
+
+    def announce(self, error: BaseException) -> None:
+        """Tells the others why this worker is ending."""
+        self._tell_all(f"{self._name(self.cluster.index)}: {error}" if self._links else "", error)
 
     def _name(self, index: int) -> str:
         return f"worker {index} ({self.cluster.addresses[index]})"

@@ -9,6 +9,8 @@ import os
 import subprocess
 import sys
 
+from trainer.errors import UsageError
+
 # Lines that TensorFlow's native code prints whatever TF_CPP_MIN_LOG_LEVEL says.
 _NOISE = (
     rb"WARNING: All log messages before absl::InitializeLog|[IW]\d{4} \d\d:\d\d:"
@@ -39,6 +41,11 @@ def prepare_process(tpu: str | None = None) -> None:
     os.environ.setdefault("TF_USE_LEGACY_KERAS", "1")
     os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
     if tpu_name(tpu):
+        if "tensorflow" in sys.modules and "TF_PLUGGABLE_DEVICE_LIBRARY_PATH" in os.environ:
+            raise UsageError(
+                "Reading the configuration started TensorFlow on this machine's TPU, before "
+                "Runtime.tpu was known. Name the pod in the environment variable TPU_NAME instead."
+            )
         # A pod's coordinator leaves the chips to the workers.
         os.environ["TPU_LOAD_LIBRARY"] = "0"
         os.environ.pop("NEXT_PLUGGABLE_DEVICE_USE_C_API", None)

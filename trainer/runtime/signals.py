@@ -9,13 +9,14 @@ from __future__ import annotations
 import os
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType
 
 from trainer.errors import Stopped
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_SECONDS_TO_NOTICE = 5
 
 
 class StopRequest:
@@ -24,6 +25,8 @@ class StopRequest:
     def __init__(self) -> None:
         self.signal: int | None = None
         self._deferred = False
+        self.when_stuck: list[Callable[[Stopped], None]] = []
+        """Called, last first, if a compile keeps the main thread from a signal it would raise."""
 
     def defer(self) -> None:
         """From now on a signal is only noted, for the caller to act on."""
@@ -33,6 +36,11 @@ class StopRequest:
     def check(self) -> None:
         if self.signal:
             raise Stopped(self.signal)
+
+    def _give_up_waiting(self, number: int) -> None:
+        if self.signal is None and not self._deferred:
+            for callback in reversed(self.when_stuck):
+                callback(Stopped(number))
 
     def _handle(self, number: int, _frame: FrameType | None) -> None:
         if self.signal is None:
@@ -53,7 +61,7 @@ def watch_signals() -> Iterator[StopRequest]:
     request = _current = StopRequest()
     read_end, write_end = os.pipe()
     os.set_blocking(write_end, False)
-    threading.Thread(target=_exit_on_second_interrupt, args=(read_end,), daemon=True).start()
+    threading.Thread(target=_watch, args=(read_end, request), daemon=True).start()
     earlier_pipe = signal.set_wakeup_fd(write_end)
     earlier = {number: signal.signal(number, request._handle) for number in _SIGNALS}
     try:
@@ -71,11 +79,15 @@ def watch_signals() -> Iterator[StopRequest]:
         os.close(write_end)
 
 
-def _exit_on_second_interrupt(pipe: int) -> None:
+def _watch(pipe: int, request: StopRequest) -> None:
     """A thread, because Python runs no handler while the main thread is inside TensorFlow."""
     asked_once = False
     while received := os.read(pipe, 1):
         if received[0] == signal.SIGINT and asked_once:
             os._exit(128 + signal.SIGINT)
-        asked_once = asked_once or received[0] in _SIGNALS
+        if received[0] in _SIGNALS and not asked_once:
+            asked_once = True
+            timer = threading.Timer(_SECONDS_TO_NOTICE, request._give_up_waiting, received[:1])
+            timer.daemon = True
+            timer.start()
     os.close(pipe)

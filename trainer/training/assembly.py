@@ -22,6 +22,7 @@ def open_devices(config: Config, peers: Peers) -> Devices:
     # This also waits until every worker's TensorFlow is listening.
     remedy = "Use machines of one kind, or set these in Runtime."
     peers.require_same(dataclasses.asdict(devices.choices), remedy)
+    peers.require_reachable()
     return devices
 
 

@@ -48,6 +48,7 @@ class Checkpoints:
         self._store = storage.store_for(folder)
         self._whole_step: int | None = None
         """The step whose tensors are known to be on storage and sound."""
+        self._damaged: set[int] = set()
 
     def steps(self, complete: bool = True) -> list[int]:
         pattern = rf"ckpt-(\d+){re.escape(_MARKER) if complete else '[.].*'}"
@@ -71,6 +72,7 @@ class Checkpoints:
             marker = CheckpointMarker(progress=stored, progress_sha256=_digest(stored))
             marker.write(self._prefix(step) + _MARKER)
             self._whole_step = step
+            self._damaged.discard(step)
             # For tf.train.latest_checkpoint.
             pointer = f'model_checkpoint_path: "{os.path.basename(self._prefix(step))}"\n'
             self._store.write(storage.join(self.folder, "checkpoint"), pointer.encode())
@@ -108,6 +110,7 @@ class Checkpoints:
                 checkpoint = self.load(step)
             except Damaged as error:
                 damage.append(str(error))
+                self._damaged.add(step)
                 continue
             if damage:
                 log.warning("%s Falling back to step %d.", " ".join(damage), step)
@@ -163,7 +166,8 @@ class Checkpoints:
             }
 
     def _prune(self, newest: int, keep: int, best: int | None) -> None:
-        kept = {*[step for step in self.steps() if step <= newest][-keep:], best}
+        sound = [step for step in self.steps() if step <= newest and step not in self._damaged]
+        kept = {*sound[-keep:], best}
         self._remove(s for s in self.steps(complete=False) if s < newest and s not in kept)
 
     def _remove(self, steps: Iterable[int]) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import logging
 import os
 import time
 from collections.abc import Callable, Mapping
@@ -14,6 +15,8 @@ from tensorboard.plugins.text import summary_v2 as text_summary
 from trainer import storage
 from trainer.datasets import tfrecord
 
+log = logging.getLogger(__name__)
+
 _PREFIX = "events.out.tfevents."
 _SECONDS_BETWEEN_UPLOADS = 30
 _BYTES_PER_UPLOADED_FILE = 1 << 20
@@ -24,6 +27,7 @@ class EventLog:
         self._folder = folder
         self._store = storage.store_for(folder)
         self._uploaded_at = -float("inf")
+        self._failing = False
         self._start_file()
 
     def rewind(self, next_step: int, keep: Callable[[str, int], bool]) -> None:
@@ -55,6 +59,19 @@ class EventLog:
         self._add(step=step, summary=summary)
 
     def flush(self, now: bool = False) -> None:
+        """Lost curves are no reason to end a run, or to hold up its checkpoint."""
+        try:
+            self._write(now)
+            self._failing = False
+        except OSError as error:
+            if not self._failing:
+                log.warning(
+                    "Cannot write TensorBoard logs to %s: %s.", self._folder, error.strerror
+                )
+            self._failing = True
+            self._start_file()
+
+    def _write(self, now: bool) -> None:
         if not storage.is_remote(self._folder):
             os.makedirs(self._folder, exist_ok=True)
             with open(self._path, "ab") as file:

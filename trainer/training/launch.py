@@ -50,6 +50,7 @@ def train(config: Config, dry_run: bool = False, monitor: Monitor | None = None)
             raise UsageError("No run folder was named. Pass --model_dir, or bind Run.model_dir.")
         folder = RunFolder(config.run.model_dir)
         stack.enter_context(peers.joined(monitor.abort))
+        stop.when_stuck.append(peers.announce)
         peers.require_same(operative.shared_settings(config), "Give all the same configuration.")
         lock = stack.enter_context(held(folder.path)) if peers.is_chief else FolderLock(folder.path)
         if config.run.shared_folder:
@@ -105,6 +106,12 @@ def evaluate(config: Config, monitor: Monitor | None = None) -> dict[str, Any]:
 
 def _check_runtime(config: Config) -> Cluster:
     process.prepare_process(config.runtime.tpu)
+    pod, data_dir = process.tpu_name(config.runtime.tpu), config.input.data_dir
+    if pod and config.runtime.device == "auto" and data_dir and not data_dir.startswith("gs://"):
+        raise UsageError(
+            f"The hosts of the TPU {pod} cannot read {storage.absolute(data_dir)}. Copy the data "
+            "to gs://, or on a single TPU VM unset TPU_NAME and Runtime.tpu."
+        )
     health.enforce(health.libraries(uses_gpus=config.runtime.device != "cpu"))
     cluster = read_cluster()
     choices.check_cluster(config.runtime, cluster)

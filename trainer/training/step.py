@@ -67,6 +67,7 @@ class TrainStep:
         self.forward_backward = compiled(self._forward_backward, devices)
         self.update = compiled(self._update, devices)
         self._accumulate = compiled(self._add_to_accumulators, devices)
+        self._statistics = compiled(self._packed_statistics, devices)
         self._drain = compiled(self._empty_accumulators, devices)
         self.loop = tf.function(self._loop)
 
@@ -169,7 +170,7 @@ class TrainStep:
             put(accumulator, tf.zeros_like(part))
         return parts
 
-    def _statistics(self) -> tf.Tensor:
+    def _packed_statistics(self) -> tf.Tensor:
         # The leading zero gives a network without batch norm something to send.
         return tf.concat([[0.0], *(tf.reshape(get(v), [-1]) for v in self._state.statistics)], 0)
 

@@ -46,6 +46,7 @@ def to_host(strategy: Any, variable: Any) -> np.ndarray:
 
 
 def from_host(strategy: Any, variable: Any, value: np.ndarray) -> None:
+    tensor = tf.convert_to_tensor(value, variable.dtype)  # Once, since on a pod it is an upload.
     for copy in strategy.experimental_local_results(variable):
         with tf.device(copy.device):
-            put(copy, tf.convert_to_tensor(value, copy.dtype))
+            put(copy, tensor)

@@ -101,6 +101,8 @@ def _convert(
             problem for problem in images.problems if not problem.startswith("Record ")
         ]
     images.require("validation")
+    for doubt in (*images.notes, *(text for text in images.doubts if "class order" not in text)):
+        log.warning(doubt)
     job = PrepareJob(source=images.fingerprint(), seed=options.seed, short_side=options.short_side)
     manifest_path = storage.join(destination, MANIFEST_NAME)
     if earlier := Manifest.read_if_present(manifest_path):
