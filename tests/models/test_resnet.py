@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 import tf_keras as keras
+from scipy import ndimage
 
 from trainer.config import Config, Model
 from trainer.errors import UsageError
@@ -93,3 +94,43 @@ def test_agrees_with_model_garden():
 def test_a_users_model_is_checked(builder, message):
     with pytest.raises(UsageError, match=message):
         build(builder=builder)
+
+
+@pytest.mark.parametrize("size", [32, 37])
+def test_the_space_to_depth_stem_computes_the_same_function(size):
+    config = Config(model=Model(name="resnet18"))
+    plain, tiled = (
+        build_model(config.updated({"Runtime.space_to_depth": on}), 10) for on in (False, True)
+    )
+    assert [(v.name, v.shape) for v in plain.variables] == [
+        (v.name, v.shape) for v in tiled.variables
+    ]
+    images = tf.random.stateless_normal((2, size, size, 3), (0, 0))
+    results = []
+    for model in (plain, tiled):
+        with tf.GradientTape() as tape:
+            logits = model(images)
+        results.append((logits, tape.gradient(logits, model.get_layer("conv1").kernel)))
+    for expected, found in zip(*results, strict=True):
+        np.testing.assert_allclose(found, expected, atol=1e-4 * np.abs(expected).max())
+    graph = tf.function(tiled).get_concrete_function(images).graph
+    first = next(op for op in graph.get_operations() if op.type == "Conv2D")
+    assert first.inputs[1].shape == (4, 4, 12, 64)
+
+
+def test_blur_comes_before_each_strided_convolution_but_the_stem():
+    model = build(name="resnet18", blur=True)
+    names = ["layer2.0.conv1", "layer2.0.downsample.0"]
+    entering = model.get_layer(names[0]).input._keras_history.layer  # The padding,
+    entering = entering.input._keras_history.layer.input  # and before it the blur.
+    probe = keras.Model(model.input, [entering, *(model.get_layer(n).output for n in names)])
+    x, *outputs = probe(tf.random.stateless_normal((1, 36, 36, 3), (0, 0)))
+
+    binomial = np.array([1, 2, 1]) / 4
+    blurred = ndimage.convolve1d(x, binomial, 1, mode="constant")
+    blurred = ndimage.convolve1d(blurred, binomial, 2, mode="constant")
+    for name, found, pad in zip(names, outputs, (1, 0), strict=True):
+        padding = [[0, 0], [pad, pad], [pad, pad], [0, 0]]
+        expected = tf.nn.conv2d(blurred, model.get_layer(name).kernel, 2, padding)
+        np.testing.assert_allclose(found, expected, atol=1e-5)
+    assert sum(type(layer).__name__ == "Blur" for layer in model.layers) == 6

@@ -1,19 +1,17 @@
 import collections
-import io
 
 import numpy as np
 import pytest
 import tensorflow as tf
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from PIL import Image
 
 from tests.support import data
 from trainer.config import Input
 from trainer.datasets.discovery import discover
 from trainer.datasets.image_set import CLASSIC_KEYS, FileSplit, RecordSplit
 from trainer.datasets.source import Request
-from trainer.pipeline import batches, order, transforms
+from trainer.pipeline import batches, order
 
 
 def numbered_shards(folder, counts):
@@ -115,37 +113,3 @@ def test_pipelines_suit_a_tpu_pod(request, source):
         nodes = [*graph.node, *(node for f in graph.library.function for node in f.node_def)]
         assert "DecodeAndCropJpeg" in {node.op for node in nodes}
         assert not [node.op for node in nodes if "PyFunc" in node.op or "Generator" in node.op]
-
-
-def gradient_picture(height, width):
-    """Red tells a pixel's column and green its row."""
-    rows, columns = np.mgrid[:height, :width]
-    pixels = np.stack([columns * 255 / (width - 1), rows * 255 / (height - 1), 0 * rows], -1)
-    return pixels.round().astype(np.uint8)
-
-
-def test_crops_and_flips_have_the_recipes_distribution(tmp_path):
-    data.write(tmp_path / "train/a/0.jpg", data.encode(gradient_picture(200, 200), quality=98))
-    split = discover(str(tmp_path)).index(Request()).splits["train"]
-    stream = order.Stream(0, 1, range(1), 0, 16)
-    images = next(iter(batches.training_batches(split, stream, Input(), 32, 1000)))["image"]
-    images = images.numpy().astype(float) / 255
-    widths = (images[:, :, -1, 0] - images[:, :, 0, 0]).mean(1) * 32 / 31
-    heights = (images[:, -1, :, 1] - images[:, 0, :, 1]).mean(1) * 32 / 31
-    areas, ratios = abs(widths) * heights, abs(widths) / heights
-    assert 0.45 < np.mean(widths < 0) < 0.55
-    assert 0.09 < areas.min() < 0.12, "a crop must cover a tenth"
-    assert 0.9 < areas.max() < 1.02
-    assert 0.72 < ratios.min() < 0.78 and 1.28 < ratios.max() < 1.38
-    assert abs(np.corrcoef(areas, widths < 0)[0, 1]) < 0.1
-
-
-@pytest.mark.parametrize("format", ["JPEG", "PNG"])
-@pytest.mark.parametrize("method", ["bilinear", "bicubic"])
-def test_evaluation_crop_equals_pillows(format, method):
-    encoded = data.encode(gradient_picture(160, 240), format)
-    ours = transforms.evaluation_image(encoded, Input(image_size=200, resize_method=method))
-    crop = Image.open(io.BytesIO(encoded)).crop((50, 10, 190, 150))
-    expected = np.asarray(crop.resize((200, 200), Image.Resampling[method.upper()]), int)
-    assert np.abs(ours.numpy() - expected).max() <= 2
-    assert abs(np.mean(ours.numpy() - expected)) < 0.1

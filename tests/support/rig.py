@@ -17,7 +17,9 @@ class Rig:
     def __init__(self, settings=None, network="tiny", classes=3):
         steady = {"Recipe.warmup_epochs": 0, "Recipe.schedule": "constant"}
         self.config = runs.config(None, None, steady | (settings or {}), network)
-        self.devices = Devices(self.config.runtime, Cluster())
+        self.devices = Devices(
+            self.config.runtime, Cluster(), self.config.model.cross_replica_batch_norm
+        )
         self.layout = lay_out(self.config, self.devices.choices.replicas, fitting=1024)
         self.state = TrainState(self.config, self.devices, classes)
         timeline = Timeline(self.config.recipe, steps_per_epoch=10)

@@ -52,6 +52,7 @@ def _run(task: dict[str, Any], peers: Peers, found: dict[str, Any]) -> None:
         "workers": choices.workers,
         "strategy": choices.strategy,
         "xla": choices.xla,
+        "resize_on": choices.resize_on,
         "image_size": config.input.image_size,
         "generated_images": cell.data != "synthetic" and config.input.data_dir is None,
     }

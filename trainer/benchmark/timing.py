@@ -94,11 +94,11 @@ class CellTimer:
         return time.perf_counter() - started, waited
 
     def _prepare(self) -> Advance:
-        config, strategy, size = self.config, self.devices.strategy, self.config.input.image_size
+        config, devices, size = self.config, self.devices, self.config.input.image_size
         if self.split is None:
-            batches: Any = _SameBatch(noise(strategy, self.layout.replica_batch, size))
+            batches: Any = _SameBatch(noise(config, devices, self.layout.replica_batch, size))
         else:
-            feed = Feed(config, strategy, self.split, self.layout)
+            feed = Feed(config, devices, self.split, self.layout)
             batches = feed.start(0, size)
         if self.cell.data == "input_only":
             run = self._input_alone(batches)

@@ -26,6 +26,7 @@ log = logging.getLogger(__name__)
 _LEAST_GAIN = 0.02
 _ACCUMULATION = "Runtime.accumulation_steps"
 _LONGEST_LOOP_SECONDS = 6  # A run must still stop within 10 s of a signal.
+_OTHER_PLACE = {"host": "device", "device": "host"}
 _HEADING = "# Written by `resnet-trainer tune`"
 
 
@@ -131,6 +132,10 @@ class Search:
                 devices.append({_ACCUMULATION: steps})
         if result.strategy not in ("tpu", "central_storage"):
             devices.append({"Runtime.xla": not result.xla})
+        if result.peak_device_bytes or result.strategy == "tpu":
+            devices.append({"Runtime.resize_on": _OTHER_PLACE[result.resize_on or "host"]})
+            if self._config.model.is_resnet:
+                devices.append({"Runtime.space_to_depth": not self._config.runtime.space_to_depth})
         if (steps := int(_LONGEST_LOOP_SECONDS / step_seconds)) > 1:
             devices.append({"Runtime.steps_per_loop": steps})
         inputs: list[dict[str, Any]] = [

@@ -15,6 +15,9 @@ from trainer.errors import UsageError, suggest
 SETTING_OF_FLAG = {
     "data_dir": "Input.data_dir",
     "model_dir": "Run.model_dir",
+    "weights": "Model.weights",
+    "per_class": "Run.per_class_file",
+    "predictions": "Run.predictions_file",
     "allow_changes": "Run.allow_changes",
     "checkpoint": "Run.checkpoint",
     "holdout_fraction": "Input.holdout_fraction",
@@ -95,8 +98,14 @@ def _accuracy(text: str) -> float:
     return round(value / 100, 12) if value > 1 or text.endswith("%") else value
 
 
+def _weights(parser: argparse.ArgumentParser, purpose: str) -> None:
+    kinds = "a torchvision or timm ResNet, as a safetensors file or a Hugging Face name"
+    parser.add_argument("--weights", metavar="FILE_OR_NAME", help=f"{purpose}: {kinds}")
+
+
 def _trained_model(parser: argparse.ArgumentParser) -> None:
     _paths(parser, "model_dir")
+    _weights(parser, "in place of a run")
     parser.add_argument(
         "--checkpoint", choices=["latest", "best"], help="which of the run's (default: latest)"
     )
@@ -105,6 +114,7 @@ def _trained_model(parser: argparse.ArgumentParser) -> None:
 def _train(parser: argparse.ArgumentParser) -> None:
     """Train a model, or continue the run in --model_dir."""
     _paths(parser, "data_dir", "model_dir")
+    _weights(parser, "fine-tune this, with a new head")
     _gin(parser)
     _holdout(parser)
     _skip_damaged(parser, "count and pass over training images that cannot be decoded")
@@ -121,6 +131,23 @@ def _evaluate(parser: argparse.ArgumentParser) -> None:
     """Score a model on every validation image."""
     _paths(parser, "data_dir")
     _trained_model(parser)
+    parser.add_argument("--per_class", metavar="FILE.csv", help="write each class's accuracy")
+    parser.add_argument("--predictions", metavar="FILE.csv", help="write each image's prediction")
+    _gin(parser)
+
+
+def _predict(parser: argparse.ArgumentParser) -> None:
+    """Print the likeliest classes of images."""
+    parser.add_argument("images", nargs="+", metavar="IMAGE", help="a file, or a folder of them")
+    _trained_model(parser)
+    parser.add_argument("--top", type=_at_least(1), default=5, help="how many (default: 5)")
+    _gin(parser)
+
+
+def _export(parser: argparse.ArgumentParser) -> None:
+    """Write a SavedModel that takes encoded images, and safetensors for torchvision."""
+    _trained_model(parser)
+    parser.add_argument("--output", metavar="FOLDER", required=True, help="a new or empty folder")
     _gin(parser)
 
 
@@ -188,7 +215,18 @@ def _doctor(parser: argparse.ArgumentParser) -> None:
     _gin(parser)
 
 
-_COMMANDS = [_train, _evaluate, _prepare, _verify, _benchmark, _tune, _report, _doctor]
+_COMMANDS = [
+    _train,
+    _evaluate,
+    _predict,
+    _export,
+    _prepare,
+    _verify,
+    _benchmark,
+    _tune,
+    _report,
+    _doctor,
+]
 
 
 def parse(words: Sequence[str]) -> argparse.Namespace:

@@ -43,10 +43,14 @@ def _config(arguments: Namespace) -> Config:
 
 
 def _accuracy(result: dict[str, Any]) -> str:
-    return (
+    text = (
         f"Top-1 {result['top_1']:.2%}, top-5 {result['top_5']:.2%} "
         f"on {result['eval_images']:,} validation images"
     )
+    if result["plain_top_1"] is not None:
+        text += f" ({result['evaluation']})\n"
+        text += f"Plain top-1 {result['plain_top_1']:.2%}, top-5 {result['plain_top_5']:.2%}"
+    return text
 
 
 def train(arguments: Namespace, monitor: Monitor) -> Outcome:
@@ -82,6 +86,29 @@ def evaluate(arguments: Namespace, monitor: Monitor) -> Outcome:
 
     result = launch.evaluate(config, monitor)
     return Outcome(result, _accuracy(result))
+
+
+def predict(arguments: Namespace, monitor: Monitor) -> Outcome:
+    config = _config(arguments)
+    from trainer.inference.predict import predict
+
+    result = predict(config, arguments.images, arguments.top, monitor)
+    lines = []
+    for prediction in result["predictions"]:
+        lines.append(prediction["file"])
+        lines += [f"  {guess['probability']:6.1%}  {guess['name']}" for guess in prediction["top"]]
+    lines += [f"Problem: {problem}" for problem in result["problems"]]
+    return Outcome(result, "\n".join(lines), 2 if result["problems"] else 0)
+
+
+def export(arguments: Namespace, monitor: Monitor) -> Outcome:
+    config = _config(arguments)
+    from trainer.inference.export import export
+
+    result = export(config, arguments.output)
+    lines = [f"SavedModel: {result['saved_model']}"]
+    lines += [f"safetensors: {result['safetensors']}"] if result["safetensors"] else []
+    return Outcome(result, "\n".join([*lines, *result["notes"]]))
 
 
 def prepare(arguments: Namespace, monitor: Monitor) -> Outcome:

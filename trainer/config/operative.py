@@ -25,6 +25,8 @@ _PER_MACHINE = {
     "Run.model_dir",
     "Run.output_dir",
     "Run.tensorboard_dir",
+    "Run.per_class_file",
+    "Run.predictions_file",
 }
 # These are answers for one launch; replayed, they would answer a question nobody asked.
 _ONE_LAUNCH = {"Run.allow_changes"}

@@ -19,6 +19,7 @@ Positive = Annotated[float, Field(gt=0)]
 NotNegative = Annotated[float, Field(ge=0)]
 BelowOne = Annotated[float, Field(ge=0, lt=1)]
 Share = Annotated[float, Field(gt=0, le=1)]
+Pixels = Annotated[int, Field(ge=8, le=4096)]
 Path = Annotated[str, Field(min_length=1)]
 Auto = Literal["auto"]
 
@@ -59,7 +60,24 @@ class Model:
     zero_gamma: bool = True
     batch_norm_momentum: BelowOne = 0.9
     batch_norm_epsilon: Positive = 1e-5
+    blur: bool = False
+    cross_replica_batch_norm: bool = False
+    weights: Path | None = None
     builder: Callable[..., Any] | None = None
+
+    @property
+    def is_resnet(self) -> bool:
+        return self.builder is None and self.name.startswith("resnet")
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        for name in ("blur", "cross_replica_batch_norm", "weights"):
+            if getattr(self, name) and not self.is_resnet:
+                other = "Model.builder" if self.builder else f"Model.name = {self.name!r}"
+                raise ValueError(
+                    f"Model.{name} is for the built-in ResNets, not {other}. Remove one of them."
+                )
+        return self
 
 
 @dataclass(frozen=True, config=_STRICT)
@@ -74,33 +92,45 @@ class Recipe:
     reference_epochs: Positive = 90
     polynomial_power: Positive = 2
     final_learning_rate: NotNegative = 0
-    optimizer: Literal["sgd"] = "sgd"
+    optimizer: Literal["sgd", "lars"] = "sgd"
+    lars_trust: Positive = 0.001
     momentum: BelowOne = 0.9
     nesterov: bool = True
     weight_decay: NotNegative = 1e-4
     weight_decay_on: Literal["kernels", "all_but_batch_norm", "all"] = "all_but_batch_norm"
     label_smoothing: BelowOne = 0
+    ema_decay: BelowOne = 0
+    resize_epochs: tuple[NotNegative, NotNegative] = (65, 76)
     seed: Annotated[int, Field(ge=0, lt=2**31)] = 0
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if list(self.decay_epochs) != sorted(self.decay_epochs):
-            raise ValueError(f"Recipe.decay_epochs = {self.decay_epochs} must be in rising order.")
+        for name in ("decay_epochs", "resize_epochs"):
+            if list(epochs := getattr(self, name)) != sorted(epochs):
+                raise ValueError(f"Recipe.{name} = {epochs} must be in rising order.")
         return self
 
 
 @dataclass(frozen=True, config=_STRICT)
 class Input:
     data_dir: Path | None = None
-    image_size: Annotated[int, Field(ge=8, le=4096)] = 224
+    image_size: Pixels = 224
+    start_image_size: Pixels | None = None
     resize_method: Literal["bilinear", "bicubic"] = "bicubic"
+    crop_sampler: Literal["tensorflow", "torchvision"] = "tensorflow"
+    crop_boxes: bool = False
     crop_area: tuple[Share, Share] = (0.08, 1.0)
     crop_aspect_ratio: tuple[Positive, Positive] = (3 / 4, 4 / 3)
     crop_min_cover: Annotated[float, Field(ge=0, le=1)] = 0.1
     crop_attempts: Count = 10
     crop_fallback: Literal["centre", "whole"] = "centre"
     flip: bool = True
+    mixup_alpha: NotNegative = 0
+    cutmix_alpha: NotNegative = 0
+    eval_image_size: Pixels | None = None
     eval_crop_fraction: Share = 0.875
+    eval_transform: Literal["crop_first", "resize_first"] = "crop_first"
+    eval_flip: bool = False
     mean: tuple[float, float, float] = (0.485, 0.456, 0.406)
     std: tuple[Positive, Positive, Positive] = (0.229, 0.224, 0.225)
     shuffle_buffer: Annotated[int, Field(ge=16)] = 8192
@@ -116,12 +146,23 @@ class Input:
     read_parallelism: Count | Auto = "auto"
     prefetch: Count | Auto = "auto"
 
+    @property
+    def eval_size(self) -> int:
+        return self.eval_image_size or self.image_size
+
     @model_validator(mode="after")
     def _check(self) -> Self:
         for name in ("crop_area", "crop_aspect_ratio"):
             low, high = getattr(self, name)
             if low > high:
                 raise ValueError(f"Input.{name} is (lowest, highest): write ({high}, {low}).")
+        if (self.start_image_size or 0) > self.image_size:
+            raise ValueError(
+                f"Input.start_image_size = {self.start_image_size} is above Input.image_size = "
+                f"{self.image_size}, which it grows to. Lower it, or set it to None."
+            )
+        if self.crop_boxes and self.crop_sampler != "tensorflow":
+            raise ValueError("Input.crop_boxes needs Input.crop_sampler = 'tensorflow'.")
         return self
 
 
@@ -133,6 +174,10 @@ class Runtime:
     num_devices: Count | Auto = "auto"
     xla: bool | Auto = "auto"
     all_reduce: AllReduce | Auto = "auto"
+    half_precision_all_reduce: bool = False
+    resize_on: Literal["host", "device"] | Auto = "auto"
+    space_to_depth: bool = False
+    gpu_threads: Count | None = None
     parameter_device: Literal["cpu", "gpu"] = "cpu"
     steps_per_loop: Count | Auto = "auto"
     accumulation_steps: Count | Auto = "auto"
@@ -163,6 +208,8 @@ class Run:
     shared_folder: bool = True
     output_dir: Path | None = None
     tensorboard_dir: Path | None = None
+    per_class_file: Path | None = None
+    predictions_file: Path | None = None
     profile_steps: tuple[Annotated[int, Field(ge=0)], Count] | None = None
 
     @model_validator(mode="after")

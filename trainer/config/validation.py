@@ -55,6 +55,12 @@ def build(settings: Mapping[str, Any], origins: Mapping[str, str] | None = None)
         raise UsageError(
             f"{sections['model'].name} needs Input.image_size = {smallest_size} or more."
         )
+    for name in ("start_image_size", "eval_image_size"):
+        size, model = getattr(sections["input"], name), sections["model"]
+        if size not in (None, sections["input"].image_size) and not (
+            model.is_resnet or model.builder
+        ):
+            raise UsageError(f"{model.name} takes images of one size. Set Input.{name} = None.")
     for cell in sections["benchmark"].cells:
         _check_cell(cell)
     return Config(**sections, bound=frozenset(settings))

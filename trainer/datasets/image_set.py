@@ -7,7 +7,7 @@ import hashlib
 import os
 import shlex
 from contextlib import suppress
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
@@ -37,6 +37,7 @@ class FileSplit:
     folder: str
     names: list[str]
     labels: np.ndarray
+    has_boxes: ClassVar[bool] = False
 
     @property
     def images(self) -> int:

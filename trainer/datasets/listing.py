@@ -64,6 +64,13 @@ def files_under(folder: str, request: Request) -> list[str]:
     return files
 
 
+def walk(folder: str) -> list[str]:
+    """As `files_under`, without a cache or progress."""
+    entries = visible(folder)
+    below = (name for entry in entries if entry.is_dir for name in _walk(folder, entry.name)[0])
+    return [*(entry.name for entry in entries if _may_hold_images(entry)), *below]
+
+
 def _may_hold_images(entry: Entry) -> bool:
     return not entry.is_dir and not entry.name.lower().endswith(_ANNOTATIONS)
 

@@ -9,7 +9,7 @@ from typing import Any
 import tensorflow as tf
 import tf_keras as keras
 
-from trainer.config import Config
+from trainer.config import Config, Input
 from trainer.errors import TrainerError, UsageError
 from trainer.models.classics import alexnet, inception_v3, vgg16
 from trainer.models.resnet import resnet
@@ -26,15 +26,16 @@ def build_model(config: Config, num_classes: int, precision: str = "float32") ->
     keras.mixed_precision.set_global_policy(precision)
     try:
         if config.model.builder:
-            return _users_model(config.model.builder, num_classes, config.input.image_size)
+            return _users_model(config.model.builder, num_classes, config.input)
         if classic := _CLASSICS.get(config.model.name):
             return classic(config.model, num_classes, config.input.image_size)
-        return resnet(config.model, num_classes)
+        return resnet(config.model, num_classes, config.runtime.space_to_depth)
     finally:
         keras.mixed_precision.set_global_policy(earlier)
 
 
-def _users_model(builder: Callable[..., Any], num_classes: int, image_size: int) -> keras.Model:
+def _users_model(builder: Callable[..., Any], num_classes: int, options: Input) -> keras.Model:
+    image_size = options.image_size
     wanted = inspect.signature(builder).parameters
     offered = {"num_classes": num_classes} | (
         {"image_size": image_size} if "image_size" in wanted else {}
@@ -64,6 +65,15 @@ def _users_model(builder: Callable[..., Any], num_classes: int, image_size: int)
     activation = getattr(last, "activation", None)
     if isinstance(last, keras.layers.Softmax) or activation is keras.activations.softmax:
         raise UsageError("The model of Model.builder must give logits. Remove its softmax.")
+    for name in ("start_image_size", "eval_image_size"):
+        if size := getattr(options, name):
+            try:
+                model(keras.Input((size, size, 3)), training=False)
+            except ValueError:
+                raise UsageError(
+                    f"The model of Model.builder does not take Input.{name} = {size}. Give it an "
+                    f"input of shape (None, None, 3), or set Input.{name} = None."
+                ) from None
     return model
 
 

@@ -4,77 +4,93 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 import tf_keras as keras
 
 from trainer.config import Model
+from trainer.models.blueprint import STEM, Block, Unit, blocks
 from trainer.models.layers import classifier, image_input
 
-BLOCKS_PER_STAGE = {
-    "resnet18": (2, 2, 2, 2),
-    "resnet34": (3, 4, 6, 3),
-    "resnet50": (3, 4, 6, 3),
-    "resnet101": (3, 4, 23, 3),
-    "resnet152": (3, 8, 36, 3),
-}
-_WITHOUT_BOTTLENECKS = ("resnet18", "resnet34")
 
-
-def resnet(config: Model, num_classes: int) -> keras.Model:
+def resnet(config: Model, num_classes: int, space_to_depth: bool = False) -> keras.Model:
     images = image_input(None)
-    x = _norm(_conv(images, 64, 7, 2, "conv1"), config, "bn1")
+    x = SpaceToDepthStem()(images) if space_to_depth else _conv(images, STEM)
+    x = keras.layers.ReLU()(_norm(x, STEM, config))
     # Zeros do for padding here, as nothing is negative after the ReLU.
-    x = keras.layers.ZeroPadding2D(1)(keras.layers.ReLU()(x))
-    x = keras.layers.MaxPool2D(3, strides=2)(x)
-    for stage, blocks in enumerate(BLOCKS_PER_STAGE[config.name]):
-        for block in range(blocks):
-            stride = 2 if stage > 0 and block == 0 else 1
-            x = _block(x, config, 64 << stage, stride, f"layer{stage + 1}.{block}")
+    x = keras.layers.MaxPool2D(3, strides=2)(keras.layers.ZeroPadding2D(1)(x))
+    for block in blocks(config.name, config.version):
+        x = _block(x, block, config)
     x = keras.layers.GlobalAveragePooling2D()(x)
     return keras.Model(images, classifier(num_classes)(x), name=config.name)
 
 
-def _block(x: tf.Tensor, config: Model, width: int, stride: int, name: str) -> tf.Tensor:
-    # Each entry is a convolution's filters, kernel size and stride.
-    if config.name in _WITHOUT_BOTTLENECKS:
-        layers = [(width, 3, stride), (width, 3, 1)]
-    elif config.version == "v1":
-        layers = [(width, 1, stride), (width, 3, 1), (4 * width, 1, 1)]
-    else:
-        layers = [(width, 1, 1), (width, 3, stride), (4 * width, 1, 1)]
-
+def _block(x: tf.Tensor, block: Block, config: Model) -> tf.Tensor:
     shortcut = x
-    filters = layers[-1][0]
-    if stride > 1 or x.shape[-1] != filters:
-        shortcut = _conv(x, filters, 1, stride, f"{name}.downsample.0")
-        shortcut = _norm(shortcut, config, f"{name}.downsample.1")
-    for number, layer in enumerate(layers, start=1):
-        last = number == len(layers)
-        x = _conv(x, *layer, f"{name}.conv{number}")
-        x = _norm(x, config, f"{name}.bn{number}", zero_gamma=last and config.zero_gamma)
+    if block.shortcut:
+        shortcut = _norm(_conv(x, block.shortcut, config.blur), block.shortcut, config)
+    for unit in block.units:
+        last = unit is block.units[-1]
+        x = _norm(_conv(x, unit, config.blur), unit, config, last and config.zero_gamma)
         x = keras.layers.ReLU()(keras.layers.Add()([x, shortcut]) if last else x)
     return x
 
 
-def _conv(x: tf.Tensor, filters: int, size: int, stride: int, name: str) -> tf.Tensor:
+def _conv_options(unit: Unit) -> dict[str, Any]:
+    initializer = keras.initializers.VarianceScaling(2, "fan_out", "untruncated_normal")
+    return {"use_bias": False, "kernel_initializer": initializer, "name": unit.conv}
+
+
+def _conv(x: tf.Tensor, unit: Unit, blur: bool = False) -> tf.Tensor:
+    stride = unit.stride
+    if blur and stride > 1:
+        # A 1×1 convolution reads only every other pixel, so only those are blurred.
+        blur_stride, stride = (stride, 1) if unit.size == 1 else (1, stride)
+        x = Blur(blur_stride)(x)
     # With a stride, "same" pads more on one side than the other, and torchvision does not.
-    if stride > 1 and size > 1:
-        x = keras.layers.ZeroPadding2D(size // 2)(x)
-    return keras.layers.Conv2D(
-        filters,
-        size,
-        stride,
-        padding="same" if stride == 1 else "valid",
-        use_bias=False,
-        kernel_initializer=keras.initializers.VarianceScaling(2, "fan_out", "untruncated_normal"),
-        name=name,
-    )(x)
+    if stride > 1 and unit.size > 1:
+        x = keras.layers.ZeroPadding2D(unit.size // 2)(x)
+    padding = "same" if stride == 1 else "valid"
+    return keras.layers.Conv2D(unit.filters, unit.size, stride, padding, **_conv_options(unit))(x)
 
 
-def _norm(x: tf.Tensor, config: Model, name: str, zero_gamma: bool = False) -> Any:
+def _norm(x: tf.Tensor, unit: Unit, config: Model, zero_gamma: bool = False) -> Any:
+    has_replicas = tf.distribute.get_strategy().num_replicas_in_sync > 1
     return keras.layers.BatchNormalization(
         momentum=config.batch_norm_momentum,
         epsilon=config.batch_norm_epsilon,
         gamma_initializer="zeros" if zero_gamma else "ones",
-        name=name,
+        synchronized=config.cross_replica_batch_norm and has_replicas,
+        name=unit.norm,
     )(x)
+
+
+class Blur(keras.layers.Layer):
+    """A 3×3 binomial filter on each channel, padded with zeros."""
+
+    def __init__(self, stride: int) -> None:
+        super().__init__()
+        self.stride = stride
+
+    def call(self, x: tf.Tensor) -> tf.Tensor:
+        weights = np.outer([1, 2, 1], [1, 2, 1])[:, :, None, None] / 16
+        kernel = tf.constant(np.tile(weights, (1, 1, x.shape[-1], 1)), x.dtype)
+        padded = tf.pad(x, [[0, 0], [1, 1], [1, 1], [0, 0]])
+        return tf.nn.depthwise_conv2d(padded, kernel, [1, self.stride, self.stride, 1], "VALID")
+
+
+class SpaceToDepthStem(keras.layers.Conv2D):
+    """The stem's function and its 7×7 kernel, computed as a 4×4 convolution over 2×2 tiles.
+
+    Twelve input channels fill more of a TPU's or a tensor core's matrix unit than three do.
+    """
+
+    def __init__(self) -> None:
+        super().__init__(STEM.filters, STEM.size, STEM.stride, "same", **_conv_options(STEM))
+
+    def convolution_op(self, images: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
+        padding = [[3, 3 + (side or 0) % 2] for side in images.shape[1:3]]
+        tiles = tf.nn.space_to_depth(tf.pad(images, [[0, 0], *padding, [0, 0]]), 2)
+        kernel = tf.reshape(tf.pad(kernel, [[0, 1], [0, 1], [0, 0], [0, 0]]), [4, 2, 4, 2, 3, -1])
+        kernel = tf.reshape(tf.transpose(kernel, [0, 2, 1, 3, 4, 5]), [4, 4, 12, STEM.filters])
+        return tf.nn.conv2d(tiles, kernel, 1, "VALID")

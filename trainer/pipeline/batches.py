@@ -10,12 +10,10 @@ import tensorflow as tf
 from trainer import storage
 from trainer.config import Input
 from trainer.datasets.image_set import FileSplit, Split
-from trainer.pipeline import order, reading, transforms
+from trainer.pipeline import draws, order, reading, transforms
+from trainer.pipeline.on_device import Batch
 from trainer.pipeline.reading import Sample
 from trainer.runtime import machine
-
-Batch = dict[str, tf.Tensor]
-"""`image` and `label`."""
 
 PADDING = -1
 """The label of a row that only fills a batch."""
@@ -26,40 +24,70 @@ def share(total: int, part: int, parts: int) -> range:
 
 
 def training_batches(
-    split: Split, stream: order.Stream, options: Input, image_size: int, replica_batch: int
+    split: Split,
+    stream: order.Stream,
+    options: Input,
+    image_size: int,
+    replica_batch: int,
+    resize_on: str = "host",
 ) -> tf.data.Dataset:
+    """Batches for `on_device.augment` to finish."""
     rows = stream.rows
     first_position = stream.first_step * stream.batch_size + rows.start
+    shape = transforms.training_crop if resize_on == "device" else transforms.training_image
 
-    def augment(count: tf.Tensor, sample: Sample) -> Batch:
+    def crop(count: tf.Tensor, sample: Sample) -> Batch:
         position = first_position + count // len(rows) * stream.batch_size + count % len(rows)
-        image = transforms.training_image(sample, position, stream.seed, image_size, options)
-        return {"image": image, "label": sample["label"]}
+        return shape(sample, position, stream.seed, image_size, options) | {
+            "label": sample["label"]
+        }
 
     if isinstance(split, FileSplit):
         items = order.file_order(split, stream)
     else:
         items = order.record_order(split, stream)
+    load = reading.loader(split, options.crop_boxes)
     if options.skip_damaged:
-        images = _decoded_or_blank(items, split, options, augment, image_size)
+        images = _decoded_or_blank(items, load, options, crop)
     else:
-        images = _decoded(items, split, options, augment)
-    return _batched(images, options, replica_batch)
+        images = _decoded(items, load, split, options, crop)
+    batches = images.batch(replica_batch, drop_remainder=True)
+    return _ready(draws.added_to(batches, stream, options, image_size), options)
+
+
+def noise_batches(
+    options: Input, image_size: int, replica_batch: int, resize_on: str
+) -> tf.data.Dataset:
+    """One batch of random pixels without end, shaped as `training_batches` are."""
+    batch = {"label": tf.zeros(replica_batch, tf.int32)}
+    side = image_size
+    if resize_on == "device":
+        side = transforms.canvas_side(options)
+        batch["extent"] = tf.fill([replica_batch, 2], float(side))
+    pixels = tf.random.stateless_uniform((replica_batch, side, side, 3), (0, 0), 0, 256, tf.int32)
+    one = tf.data.Dataset.from_tensors(batch | {"image": tf.cast(pixels, tf.uint8)})
+    stream = order.Stream(0, replica_batch, range(replica_batch), 0, options.shuffle_buffer)
+    return draws.added_to(one, stream, options, image_size).repeat()
 
 
 def validation_batches(
-    split: Split, part: range, options: Input, replica_batch: int
+    split: Split, part: range, options: Input, replica_batch: int, numbered: bool = False
 ) -> tf.data.Dataset:
-    """The images of `part`, once each, and then padding without end."""
+    """The images of `part`, once each, and then padding without end.
 
-    def centre(_: tf.Tensor, sample: Sample) -> Batch:
+    If `numbered`, each has its place in the split as its `number`.
+    """
+
+    def centre(count: tf.Tensor, sample: Sample) -> Batch:
         image = transforms.evaluation_image(sample["encoded"], options)
-        return {"image": image, "label": sample["label"]}
+        number = {"number": tf.cast(count + part.start, tf.int32)} if numbered else {}
+        return {"image": image, "label": sample["label"], **number}
 
-    items = reading.in_order(split, part.start, part.stop, min(_readers(split, options), 8))
-    images = _decoded(items, split, options, centre)
-    padded = images.concatenate(_blank(images.element_spec["image"].shape[0]).repeat())
-    return _batched(padded, options, replica_batch)
+    shards_at_once = 1 if numbered else min(_readers(split, options), 8)
+    items = reading.in_order(split, part.start, part.stop, shards_at_once)
+    images = _decoded(items, reading.loader(split), split, options, centre)
+    padded = images.concatenate(_blank(images.element_spec).repeat())
+    return _ready(padded.batch(replica_batch, drop_remainder=True), options)
 
 
 def distribute(strategy: Any, build: Callable[[int, int], tf.data.Dataset]) -> Any:
@@ -78,11 +106,11 @@ def _readers(split: Split, options: Input) -> int:
 
 def _decoded(
     items: tf.data.Dataset,
+    load: Callable[[tf.Tensor], Sample],
     split: Split,
     options: Input,
     transform: Callable[[tf.Tensor, Sample], Batch],
 ) -> tf.data.Dataset:
-    load = reading.loader(split)
     threads = _threads(options)
     if isinstance(split, FileSplit):
         # Waiting for files takes more threads than decoding them does.
@@ -93,35 +121,35 @@ def _decoded(
 
 def _decoded_or_blank(
     items: tf.data.Dataset,
-    split: Split,
+    load: Callable[[tf.Tensor], Sample],
     options: Input,
     transform: Callable[[tf.Tensor, Sample], Batch],
-    image_size: int,
 ) -> tf.data.Dataset:
     """A damaged image becomes padding, so that all the others keep their places in the stream."""
-    load = reading.loader(split)
 
     def attempt(count: tf.Tensor, item: tf.Tensor) -> Batch:
         one = tf.data.Dataset.from_tensors((count, item))
         decoded = one.map(lambda count, item: transform(count, load(item))).ignore_errors()
-        return decoded.concatenate(_blank(image_size)).take(1).get_single_element()
+        return decoded.concatenate(_blank(decoded.element_spec)).take(1).get_single_element()
 
     return items.enumerate().map(attempt, _threads(options))
 
 
-def _blank(size: int) -> tf.data.Dataset:
-    image = tf.fill([size, size, 3], tf.constant(128, tf.uint8))
-    return tf.data.Dataset.from_tensors({"image": image, "label": PADDING})
+def _blank(like: dict[str, tf.TensorSpec]) -> tf.data.Dataset:
+    values = {"image": 128, "label": PADDING, "extent": 1, "number": -1}
+    return tf.data.Dataset.from_tensors(
+        {key: tf.fill(spec.shape, tf.cast(values[key], spec.dtype)) for key, spec in like.items()}
+    )
 
 
 def _threads(options: Input) -> int:
     return tf.data.AUTOTUNE if options.threads == "auto" else options.threads
 
 
-def _batched(images: tf.data.Dataset, options: Input, replica_batch: int) -> tf.data.Dataset:
+def _ready(batches: tf.data.Dataset, options: Input) -> tf.data.Dataset:
     # The data never ends, but only `repeat` lets a strategy see that. Otherwise workers would
     # ask each other at every step whether they have run out.
-    batches = images.batch(replica_batch, drop_remainder=True).repeat()
+    batches = batches.repeat()
     settings = tf.data.Options()
     settings.deterministic = True
     settings.threading.max_intra_op_parallelism = 1

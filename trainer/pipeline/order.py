@@ -33,6 +33,9 @@ class Draw(enum.IntEnum):
     WINDOW = 3
     CROP = 4
     FLIP = 5
+    MIX_SHARE = 6
+    MIX_REST = 7
+    MIX_PLACE = 8
 
 
 def seed_for(seed: int, draw: Draw, counter: tf.Tensor | int) -> tf.Tensor:

@@ -8,10 +8,10 @@ from collections.abc import Callable
 import tensorflow as tf
 
 from trainer import storage
-from trainer.datasets.image_set import FileSplit, RecordSplit, Split
+from trainer.datasets.image_set import BOX_KEYS, FileSplit, RecordSplit, Split
 
 Sample = dict[str, tf.Tensor]
-"""`encoded` and `label`."""
+"""`encoded` and `label`; if asked for, `boxes` as rows of ymin, xmin, ymax and xmax."""
 
 _READ_BUFFER_BYTES = 4 << 20
 
@@ -62,9 +62,11 @@ def in_order(split: Split, start: int, stop: int, parallel: int = 1) -> tf.data.
     )
 
 
-def loader(split: Split) -> Callable[[tf.Tensor], Sample]:
+def loader(split: Split, boxes: bool = False) -> Callable[[tf.Tensor], Sample]:
     """Turns a file's index, or a serialised record, into a sample."""
-    return _file_loader(split) if isinstance(split, FileSplit) else _record_loader(split)
+    if isinstance(split, FileSplit):
+        return _file_loader(split)
+    return _record_loader(split, boxes and split.has_boxes)
 
 
 def _file_loader(split: FileSplit) -> Callable[[tf.Tensor], Sample]:
@@ -80,17 +82,23 @@ def _file_loader(split: FileSplit) -> Callable[[tf.Tensor], Sample]:
     return load
 
 
-def _record_loader(split: RecordSplit) -> Callable[[tf.Tensor], Sample]:
+def _record_loader(split: RecordSplit, boxes: bool) -> Callable[[tf.Tensor], Sample]:
     features = {
         split.keys.image: tf.io.FixedLenFeature([], tf.string),
         split.keys.label: tf.io.FixedLenFeature([], tf.int64),
     }
+    if boxes:
+        features |= dict.fromkeys(BOX_KEYS, tf.io.FixedLenSequenceFeature([], tf.float32, True))
     # On the CPU a lookup out of range is an error, so the second one refuses the map's -1.
     every_class = range(max(split.label_map) + 1)
 
     def load(record: tf.Tensor) -> Sample:
         parsed = tf.io.parse_example(record, features)
         label = tf.gather(split.label_map, parsed[split.keys.label])
-        return {"encoded": parsed[split.keys.image], "label": tf.gather(list(every_class), label)}
+        sample = {"encoded": parsed[split.keys.image], "label": tf.gather(list(every_class), label)}
+        if boxes:
+            # Some annotations reach past the edge, which the crop sampler refuses.
+            sample["boxes"] = tf.clip_by_value(tf.stack([parsed[k] for k in BOX_KEYS], -1), 0, 1)
+        return sample
 
     return load

@@ -1,69 +1,94 @@
-"""Crops, resizes and flips on the host; normalising on the device."""
+"""What the host does to one image: decode a crop, and bring it to a fixed shape in uint8."""
 
 from __future__ import annotations
 
 import tensorflow as tf
 
 from trainer.config import Input
-from trainer.pipeline.decoding import decode, whole
+from trainer.pipeline.crops import centre_window, random_window
+from trainer.pipeline.decoding import decode
+from trainer.pipeline.on_device import Batch
 from trainer.pipeline.order import Draw, seed_for
 from trainer.pipeline.reading import Sample
 
-
-def centre_window(shape: tf.Tensor, fraction: float) -> tf.Tensor:
-    short_side = tf.cast(tf.minimum(shape[0], shape[1]), tf.float32)
-    side = tf.maximum(tf.cast(short_side * fraction, tf.int32), 1)
-    return tf.concat([(shape[:2] - side + 1) // 2, [side, side]], 0)
-
-
-def random_window(shape: tf.Tensor, seed: tf.Tensor, options: Input) -> tf.Tensor:
-    corner, size, _ = tf.image.stateless_sample_distorted_bounding_box(
-        shape,
-        tf.zeros([1, 0, 4]),
-        seed=seed,
-        min_object_covered=options.crop_min_cover,
-        aspect_ratio_range=options.crop_aspect_ratio,
-        area_range=options.crop_area,
-        max_attempts=options.crop_attempts,
-        use_image_if_no_bounding_boxes=True,
-    )
-    window = tf.concat([corner[:2], size[:2]], 0)
-    if options.crop_fallback == "whole":
-        return window
-    # The sampler returns the whole image when it gives up.
-    gave_up = tf.reduce_all(window == whole(shape))
-    return tf.cond(
-        gave_up, lambda: centre_window(shape, options.eval_crop_fraction), lambda: window
-    )
+_ANTIALIASED_KERNELS = {"bilinear": "triangle", "bicubic": "keyscubic"}
 
 
 def resize(image: tf.Tensor, size: int, options: Input) -> tf.Tensor:
+    return _as_bytes(tf.image.resize(image, [size, size], options.resize_method), options)
+
+
+def _as_bytes(pixels: tf.Tensor, options: Input) -> tf.Tensor:
     """Back to uint8, which is a quarter of the bytes to batch and to send to the device."""
-    pixels = tf.image.resize(image, [size, size], options.resize_method) + 0.5
+    pixels += 0.5
     if options.resize_method == "bicubic":
         pixels = tf.clip_by_value(pixels, 0, 255)
     return tf.cast(pixels, tf.uint8)
 
 
+def _random_crop(sample: Sample, position: tf.Tensor, seed: int, options: Input) -> tf.Tensor:
+    """`position` counts images from the start of the run, over all workers."""
+    crop_seed, boxes = seed_for(seed, Draw.CROP, position), sample.get("boxes")
+    return decode(sample["encoded"], lambda shape: random_window(shape, crop_seed, options, boxes))
+
+
 def training_image(
     sample: Sample, position: tf.Tensor, seed: int, size: int, options: Input
-) -> tf.Tensor:
-    """`position` counts images from the start of the run, over all workers."""
-    crop_seed = seed_for(seed, Draw.CROP, position)
-    crop = decode(sample["encoded"], lambda shape: random_window(shape, crop_seed, options))
-    image = resize(crop, size, options)
-    if not options.flip:
-        return image
-    flip = tf.random.stateless_uniform([], seed_for(seed, Draw.FLIP, position)) < 0.5
-    return tf.cond(flip, lambda: tf.reverse(image, [1]), lambda: image)
+) -> Batch:
+    return {"image": resize(_random_crop(sample, position, seed, options), size, options)}
+
+
+def canvas_side(options: Input) -> int:
+    """384 for 224 px, which holds four in five crops of ImageNet's photographs."""
+    return options.image_size * 12 // 7
+
+
+def training_crop(
+    sample: Sample, position: tf.Tensor, seed: int, size: int, options: Input
+) -> Batch:
+    """The crop in the corner of a canvas, for the device to resize.
+
+    A crop too large for the canvas is resized here, and the device then leaves it as it is.
+    """
+    side, crop = canvas_side(options), _random_crop(sample, position, seed, options)
+    fits = tf.reduce_max(tf.shape(crop)) <= side
+    crop = tf.cond(fits, lambda: crop, lambda: resize(crop, size, options))
+    height, width, _ = tf.unstack(tf.shape(crop))
+    # Whole rows are padded much faster than pixels.
+    rows = tf.pad(tf.reshape(crop, [height, -1]), [[0, side - height], [0, 3 * (side - width)]])
+    return {
+        "image": tf.reshape(rows, [side, side, 3]),
+        "extent": tf.cast([height, width], tf.float32),
+    }
 
 
 def evaluation_image(encoded: tf.Tensor, options: Input) -> tf.Tensor:
+    if options.eval_transform == "resize_first":
+        return _resized_then_cropped(decode(encoded), options)
     crop = decode(encoded, lambda shape: centre_window(shape, options.eval_crop_fraction))
-    return resize(crop, options.image_size, options)
+    return resize(crop, options.eval_size, options)
 
 
-def normalise(images: tf.Tensor, options: Input) -> tf.Tensor:
-    scale = [1 / (255 * std) for std in options.std]
-    shift = [mean / std for mean, std in zip(options.mean, options.std, strict=True)]
-    return tf.cast(images, tf.float32) * scale - shift
+def _resized_then_cropped(image: tf.Tensor, options: Input) -> tf.Tensor:
+    """torchvision's Resize and CenterCrop, computing only the centre."""
+    size, height = options.eval_size, tf.shape(image)[0]
+    full = tf.cast(tf.shape(image)[:2], tf.float64)
+    resized = tf.floor(full * int(size / options.eval_crop_fraction) / tf.reduce_min(full))
+    down, across = tf.unstack(tf.cast(resized / full, tf.float32))
+    top, left = tf.unstack(tf.cast(tf.round((resized - size) / 2), tf.float32))
+    images = image[None]
+    # Pillow rounds between its two passes. Without that, one prediction in a hundred differs.
+    for shape, scale, shift in (
+        ([height, size], [1.0, across], [0.0, -left]),
+        ([size, size], [down, 1.0], [-top, 0.0]),
+    ):
+        pixels = tf.raw_ops.ScaleAndTranslate(
+            images=images,
+            size=shape,
+            scale=scale,
+            translation=shift,
+            kernel_type=_ANTIALIASED_KERNELS[options.resize_method],
+            antialias=True,
+        )
+        images = _as_bytes(pixels, options)
+    return tf.reshape(images, [size, size, 3])

@@ -46,6 +46,7 @@ class Result(Cell):
     workers: int = 1
     strategy: str | None = None
     xla: bool | None = None
+    resize_on: str | None = None
     image_size: int | None = None
     generated_images: bool = False
     method: Method | None = None

@@ -62,6 +62,7 @@ class Epoch(Clock):
     skipped_steps: int
     train: Scores | None
     validation: Scores | None
+    plain_validation: Scores | None = None
 
 
 class History(Document):
@@ -86,8 +87,8 @@ class Progress(Record):
         return max(scored, key=lambda item: item[:2])[2] if scored else None
 
     @property
-    def last_validation(self) -> Scores | None:
-        return next((e.validation for e in reversed(self.history) if e.validation), None)
+    def last_evaluated(self) -> Epoch | None:
+        return next((e for e in reversed(self.history) if e.validation), None)
 
 
 class CheckpointMarker(Document):
@@ -106,6 +107,10 @@ class Summary(Document):
     top_1: float | None = None
     top_5: float | None = None
     eval_images: int | None = None
+    evaluation: str | None = None
+    """What the recipe adds to a plain evaluation, if anything."""
+    plain_top_1: float | None = None
+    plain_top_5: float | None = None
     best_top_1: float | None = None
     best_step: int | None = None
     images_per_second: float | None = None

@@ -35,7 +35,9 @@ def _costs(run: Run, epoch: Epoch) -> dict[str, Any]:
 
 def _curve(run: Run) -> list[dict[str, Any]]:
     return [
-        {"run": run.name, "top_1": e.validation.top_1, "top_5": e.validation.top_5} | _costs(run, e)
+        {"run": run.name, "top_1": e.validation.top_1, "top_5": e.validation.top_5}
+        | {"plain_top_1": e.plain_validation and e.plain_validation.top_1}
+        | _costs(run, e)
         for e in run.epochs
         if e.validation
     ]
@@ -44,10 +46,10 @@ def _curve(run: Run) -> list[dict[str, Any]]:
 def section(runs: list[Run], target: float, published: list[dict[str, Any]]) -> Section:
     curves = {run.name: _curve(run) for run in runs}
     to_target, findings = [], []
-    for name, curve in curves.items():
+    for run, (name, curve) in zip(runs, curves.items(), strict=True):
         reached = next((point for point in curve if point["top_1"] >= target), None)
         to_target.append(reached or {"run": name} | {c.key: NOT_REACHED for c in _COSTS})
-        findings.append(_finding(name, curve, reached, target))
+        findings.append(_finding(run, curve, reached, target))
 
     def chart(key: str, title: str, axis: str) -> Chart:
         def points(rows: list[dict[str, Any]]) -> list[tuple[float, float]]:
@@ -60,6 +62,7 @@ def section(runs: list[Run], target: float, published: list[dict[str, Any]]) -> 
         return Chart(title, axis, "Validation top-1, %", series, level=("target", 100 * target))
 
     top = [Column("top_1", "Top-1", "{:.2%}"), Column("top_5", "Top-5", "{:.2%}")]
+    top.append(Column("plain_top_1", "Plain top-1", "{:.2%}"))
     parts: list[Table | list[Chart]] = [
         [
             chart("epoch", "By epoch", "Epoch"),
@@ -87,11 +90,15 @@ def section(runs: list[Run], target: float, published: list[dict[str, Any]]) -> 
 
 
 def _finding(
-    name: str, curve: list[dict[str, Any]], reached: dict[str, Any] | None, target: float
+    run: Run, curve: list[dict[str, Any]], reached: dict[str, Any] | None, target: float
 ) -> str:
+    name = run.name
     if not curve:
         return f"{name} has not been evaluated yet."
-    best = f"its best was {max(point['top_1'] for point in curve):.2%}"
+    peak = max(curve, key=lambda point: point["top_1"])
+    best = f"its best was {peak['top_1']:.2%}"
+    if peak["plain_top_1"] is not None:
+        best += f" ({run.summary.evaluation}; plain {peak['plain_top_1']:.2%})"
     if reached is None:
         return f"{name} has not reached {target:.1%} top-1; {best}."
     hours = reached["billed_hours"]
@@ -111,6 +118,7 @@ def _overview(runs: list[Run], top: list[Column]) -> Table:
         Column("replicas", "Replicas"),
         Column("data", "Data"),
         *top,
+        Column("evaluation", "Evaluation"),
         Column("eval_images", "Images scored", "{:,}"),
         Column("images_per_second", "Images/s", "{:,.1f}"),
         Column("notes", "Notes"),

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import csv
-import io
 import re
-from typing import Any
 
 import jinja2
 
 from trainer.report import plots
 from trainer.report.content import Chart, Section, Table
+from trainer.storage.text import csv_text
 
 _PAGE_INCHES = 10.5
 
@@ -52,14 +50,6 @@ def markdown(sections: list[Section], subtitle: str) -> str:
     return "\n\n".join(filter(None, blocks)) + "\n"
 
 
-def _no_formula(value: Any) -> Any:
-    runs = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
-    return f"'{value}" if runs else value
-
-
 def to_csv(table: Table) -> str:
-    text = io.StringIO()
-    writer = csv.writer(text)
-    writer.writerow(column.key for column in table.columns)
-    writer.writerows(map(_no_formula, row.values()) for row in table.to_json()["rows"])
-    return text.getvalue()
+    rows = (row.values() for row in table.to_json()["rows"])
+    return csv_text((column.key for column in table.columns), rows)

@@ -32,6 +32,7 @@ class Choices:
     workers: int
     automatic: tuple[str, ...] = ()
     """The settings that were left to `auto`."""
+    resize_on: str = "host"
 
     @property
     def replicas(self) -> int:
@@ -51,7 +52,9 @@ def check_cluster(runtime: Runtime, cluster: Cluster) -> None:
         )
 
 
-def choose(runtime: Runtime, hardware: Hardware, cluster: Cluster) -> Choices:
+def choose(
+    runtime: Runtime, hardware: Hardware, cluster: Cluster, cross_replica_batch_norm: bool = False
+) -> Choices:
     check_cluster(runtime, cluster)
     devices = _device_count(runtime, hardware, cluster)
     strategy: str = runtime.strategy
@@ -66,10 +69,7 @@ def choose(runtime: Runtime, hardware: Hardware, cluster: Cluster) -> Choices:
         strategy = "tpu" if hardware.kind == "tpu" else strategy
 
     precision = _precision(runtime, hardware, strategy)
-    xla = runtime.xla
-    if xla == "auto":
-        # On a CPU, oneDNN's convolutions are faster than XLA's.
-        xla = hardware.kind != "cpu" and strategy != "central_storage"
+    xla = _xla(runtime, hardware, strategy, cross_replica_batch_norm and devices * cluster.size > 1)
     if problem := unsupported(strategy, precision, xla, runtime.all_reduce):
         raise UsageError(problem)
     needs_gpu = {
@@ -80,15 +80,50 @@ def choose(runtime: Runtime, hardware: Hardware, cluster: Cluster) -> Choices:
         if asked and hardware.kind != "gpu":
             raise UsageError(f"{binding} needs a GPU, and none is in use. Remove the binding.")
 
-    automatic = ("strategy", "precision", "xla")
+    all_reduce = _all_reduce(runtime, hardware, strategy, devices)
+    if runtime.half_precision_all_reduce:
+        _check_half_precision_all_reduce(strategy, precision, all_reduce)
+    resize_on = runtime.resize_on
+    if resize_on == "auto":
+        # XLA fuses it into a few small kernels. A TPU gathers slowly, and its host has many cores.
+        resize_on = "device" if hardware.kind == "gpu" and xla else "host"
+
+    automatic = ("strategy", "precision", "xla", "resize_on")
     return Choices(
         strategy=strategy,
         precision=precision,
         xla=xla,
-        all_reduce=_all_reduce(runtime, hardware, strategy, devices),
+        all_reduce=all_reduce,
         local_devices=devices,
         workers=cluster.size,
         automatic=tuple(name for name in automatic if getattr(runtime, name) == "auto"),
+        resize_on=resize_on,
+    )
+
+
+def _xla(runtime: Runtime, hardware: Hardware, strategy: str, forward_communicates: bool) -> bool:
+    # Only TPUStrategy compiles the replicas together; elsewhere each has a program of its own.
+    blocked = forward_communicates and strategy != "tpu"
+    if runtime.xla is True and blocked and hardware.kind == "cpu":
+        raise UsageError(
+            "TensorFlow cannot run Model.cross_replica_batch_norm inside XLA on CPU replicas. "
+            "Set Runtime.xla = False."
+        )
+    if runtime.xla != "auto":
+        return runtime.xla
+    # On a CPU, oneDNN's convolutions are faster than XLA's.
+    return hardware.kind != "cpu" and strategy != "central_storage" and not blocked
+
+
+def _check_half_precision_all_reduce(strategy: str, precision: str, all_reduce: str | None) -> None:
+    if precision == "float32" or strategy == "central_storage":
+        obstacle = "float32" if precision == "float32" else "the central_storage strategy"
+    elif (strategy, precision, all_reduce) == ("mirrored", "mixed_bfloat16", "nccl"):
+        obstacle = "mixed_bfloat16 on one machine, where TensorFlow's NCCL operation lacks bfloat16"
+    else:
+        return
+    raise UsageError(
+        f"Runtime.half_precision_all_reduce cannot be used with {obstacle}. Remove the binding."
     )
 
 

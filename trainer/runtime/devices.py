@@ -18,21 +18,27 @@ from trainer.runtime.choices import Hardware, choose
 from trainer.runtime.cluster import Cluster
 from trainer.runtime.tpu import Tpu
 
-# Gradients travel in a few large packs rather than in 161 small tensors.
-_PACKS = 2
-_BYTES_PER_PACK = 32 * 2**20
+# The step packs its gradients itself, inside XLA. These keep TensorFlow from doing it again.
+_PACKS = 0
+_BYTES_PER_PACK = 2**20
 
 
 class Devices:
     """Must be created before anything else runs a TensorFlow operation."""
 
-    def __init__(self, runtime: Runtime, cluster: Cluster) -> None:
+    def __init__(
+        self, runtime: Runtime, cluster: Cluster, cross_replica_batch_norm: bool = False
+    ) -> None:
         tf.get_logger().setLevel("ERROR" if os.getenv("TF_CPP_MIN_LOG_LEVEL") == "3" else "INFO")
         self.cluster = cluster
         self._runtime = runtime
         self._tpu = Tpu(runtime) if runtime.device == "auto" and Tpu.is_present(runtime) else None
         self.hardware = self._tpu.hardware if self._tpu else _gpus_or_cpu(runtime)
-        self.choices = choose(runtime, self.hardware, cluster)
+        self.choices = choose(runtime, self.hardware, cluster, cross_replica_batch_norm)
+        if runtime.gpu_threads:
+            # So that launching kernels never queues behind decoding.
+            os.environ["TF_GPU_THREAD_MODE"] = "gpu_private"
+            os.environ["TF_GPU_THREAD_COUNT"] = str(runtime.gpu_threads)
         if self.choices.all_reduce == "nccl":
             process.load_nccl()
         if not self._tpu:

@@ -1,6 +1,9 @@
 """Text files as people save them."""
 
 import codecs
+import csv
+import io
+from collections.abc import Iterable
 
 from trainer import storage
 
@@ -19,3 +22,17 @@ def decode_text(content: bytes) -> str:
         except UnicodeDecodeError:
             text = content.decode("cp1252", errors="replace")
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def csv_text(titles: Iterable[str], rows: Iterable[Iterable[object]]) -> str:
+    """A spreadsheet will take no name in it for a formula."""
+
+    def as_text(value: object) -> object:
+        runs = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
+        return f"'{value}" if runs else value
+
+    text = io.StringIO()
+    writer = csv.writer(text)
+    writer.writerow(titles)
+    writer.writerows(map(as_text, row) for row in rows)
+    return text.getvalue()

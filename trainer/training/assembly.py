@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Iterable
 
 import tensorflow as tf
 
@@ -15,7 +16,7 @@ from trainer.training.plan import BatchLayout, images_that_fit, lay_out
 
 
 def open_devices(config: Config, peers: Peers) -> Devices:
-    devices = Devices(config.runtime, peers.cluster)
+    devices = Devices(config.runtime, peers.cluster, config.model.cross_replica_batch_norm)
     if devices.choices.strategy == "multi_worker_mirrored":
         # Before any other operation, which would start TensorFlow without its cluster.
         devices.strategy  # noqa: B018
@@ -26,9 +27,15 @@ def open_devices(config: Config, peers: Peers) -> Devices:
     return devices
 
 
-def footprint_of(config: Config, num_classes: int) -> Footprint:
+def footprints_of(config: Config, num_classes: int, sizes: Iterable[int]) -> dict[int, Footprint]:
+    # The space-to-depth stem adds only multiplications by zero.
     with tf.device("CPU:0"):
-        return measure(build_model(config, num_classes), config.input.image_size)
+        model = build_model(config.updated({"Runtime.space_to_depth": False}), num_classes)
+        return {size: measure(model, size) for size in set(sizes)}
+
+
+def footprint_of(config: Config, num_classes: int) -> Footprint:
+    return footprints_of(config, num_classes, [config.input.image_size])[config.input.image_size]
 
 
 def fitting(footprint: Footprint, devices: Devices) -> int:

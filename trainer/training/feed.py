@@ -11,29 +11,24 @@ from PIL import Image
 from trainer.config import Config
 from trainer.datasets import contact_sheet
 from trainer.datasets.image_set import Split
-from trainer.pipeline import batches, diagnosis
+from trainer.pipeline import batches, diagnosis, on_device
 from trainer.pipeline.order import Stream
+from trainer.runtime.devices import Devices
 from trainer.training.failures import input_errors_named
 from trainer.training.plan import BatchLayout
 
 _SAMPLE_IMAGES = 32
 
 
-def noise(strategy: Any, replica_batch: int, image_size: int) -> Any:
+def noise(config: Config, devices: Devices, replica_batch: int, image_size: int) -> Any:
     """Batches that a compiled loop cannot tell from real ones."""
-
-    def host_batches(_host: int, _hosts: int) -> tf.data.Dataset:
-        shape = (replica_batch, image_size, image_size, 3)
-        pixels = tf.cast(tf.random.stateless_uniform(shape, (0, 0), 0, 256, tf.int32), tf.uint8)
-        batch = {"image": pixels, "label": tf.zeros(replica_batch, tf.int32)}
-        return tf.data.Dataset.from_tensors(batch).repeat()
-
-    return iter(batches.distribute(strategy, host_batches))
+    arguments = (config.input, image_size, replica_batch, devices.choices.resize_on)
+    return iter(batches.distribute(devices.strategy, lambda *_: batches.noise_batches(*arguments)))
 
 
 class Feed:
-    def __init__(self, config: Config, strategy: Any, split: Split, layout: BatchLayout) -> None:
-        self._config, self._strategy, self._split, self._layout = config, strategy, split, layout
+    def __init__(self, config: Config, devices: Devices, split: Split, layout: BatchLayout) -> None:
+        self._config, self._devices, self._split, self._layout = config, devices, split, layout
         self._rows: list[range] = []
 
     def start(self, first_step: int, image_size: int) -> Any:
@@ -43,14 +38,16 @@ class Feed:
             self._rows.append(batches.share(self._layout.global_batch, host, hosts))
             return self._batches(self._rows[-1], first_step, image_size, self._layout.replica_batch)
 
-        return iter(batches.distribute(self._strategy, host_batches))
+        return iter(batches.distribute(self._devices.strategy, host_batches))
 
     def sample_picture(self, classes: list[str], image_size: int) -> Image.Image:
         """The run's first images, as the network gets them."""
         rows = range(min(_SAMPLE_IMAGES, self._layout.replica_batch))
         with input_errors_named(lambda: self._find_fault([rows], 0, 1)):
-            batch = next(self._batches(rows, 0, image_size, len(rows)).as_numpy_iterator())
-        labelled = zip(batch["image"], batch["label"], strict=True)
+            batch = next(iter(self._batches(rows, 0, image_size, len(rows))))
+        with tf.device("CPU:0"):
+            pixels = tf.cast(on_device.augment(batch, self._config.input).pixels, tf.uint8)
+        labelled = zip(pixels.numpy(), batch["label"].numpy(), strict=True)
         return contact_sheet.draw(
             [
                 (Image.fromarray(image), classes[i] if i >= 0 else "(damaged)")
@@ -74,5 +71,6 @@ class Feed:
         return Stream(recipe.seed, recipe.batch_size, rows, first_step, options.shuffle_buffer)
 
     def _batches(self, rows: range, first_step: int, size: int, batch: int) -> tf.data.Dataset:
-        stream = self._stream(rows, first_step)
-        return batches.training_batches(self._split, stream, self._config.input, size, batch)
+        stream, options = self._stream(rows, first_step), self._config.input
+        resize_on = self._devices.choices.resize_on
+        return batches.training_batches(self._split, stream, options, size, batch, resize_on)

@@ -6,6 +6,7 @@ import dataclasses
 
 from trainer.config import Config
 from trainer.datasets.image_set import ImageSet
+from trainer.models.pretrained import Pretrained
 from trainer.monitor import Monitor
 from trainer.runtime.peers import Peers
 from trainer.runtime.signals import StopRequest
@@ -19,3 +20,4 @@ class Job:
     stop: StopRequest
     monitor: Monitor
     launched_at: float
+    start_from: Pretrained | None = None

@@ -103,6 +103,8 @@ class Journal:
         if epoch.validation:
             self._validation.scalars(_epoch_number(epoch), _curves(epoch.validation, _BY_EPOCH))
             self._validation.scalars(epoch.step, _curves(epoch.validation, _BY_STEP))
+            plain = _curves(epoch.plain_validation, f"{_BY_EPOCH}plain_")
+            self._validation.scalars(_epoch_number(epoch), plain)
         History(epochs=history).write(self._folder.history)
 
     def save(self, checkpoint: Checkpoint, summary: Summary) -> None:

@@ -13,6 +13,7 @@ from trainer.datasets.cache import IndexCache
 from trainer.datasets.discovery import check_readable_in_place, discover, open_images
 from trainer.datasets.source import Request
 from trainer.errors import Stopped, UsageError
+from trainer.models import pretrained
 from trainer.monitor import Monitor
 from trainer.records.run import RunFolder
 from trainer.runtime import choices, health, process
@@ -39,6 +40,9 @@ def train(config: Config, dry_run: bool = False, monitor: Monitor | None = None)
     with watch_signals() as stop, contextlib.ExitStack() as stack:
         source = discover(config.input.data_dir)
         check_readable_in_place(source.root, source.packed)
+        start_from = pretrained.load(config.model.weights) if config.model.weights else None
+        if start_from:
+            config = start_from.configure(config, new_head=True)
         if dry_run:
             images = open_images(source, Request(config.input, monitor=monitor))
             Timeline.of(config.recipe, images.splits["train"].images)
@@ -75,7 +79,7 @@ def train(config: Config, dry_run: bool = False, monitor: Monitor | None = None)
         else:
             from trainer.training import session
 
-            job = Job(config, images, peers, stop, monitor, launched_at)
+            job = Job(config, images, peers, stop, monitor, launched_at, start_from)
             result, signal = session.train(job, folder, lock)
         if output_dir and output_dir != folder.path and not signal:
             delivery.deliver(folder, output_dir)
@@ -91,6 +95,9 @@ def evaluate(config: Config, monitor: Monitor | None = None) -> dict[str, Any]:
     with watch_signals() as stop:
         trained = trained_model.locate(_with_absolute_paths(config))
         config = trained.config
+        for path in (config.run.per_class_file, config.run.predictions_file):
+            if path and peers.is_chief:
+                storage.check_writable(path)
         request = Request(config.input, ("validation",), monitor=monitor)
         images = open_images(discover(config.input.data_dir), request).for_model(trained.classes)
         with peers.joined(monitor.abort):
@@ -121,5 +128,15 @@ def _check_runtime(config: Config) -> Cluster:
 def _with_absolute_paths(config: Config) -> Config:
     """So that the operative config works from any folder."""
     settings = config.settings()
-    paths = ("Input.data_dir", "Run.model_dir", "Run.output_dir", "Run.tensorboard_dir")
-    return config.updated({key: storage.absolute(settings[key]) for key in paths if settings[key]})
+    paths = (
+        "Input.data_dir",
+        "Run.model_dir",
+        "Run.output_dir",
+        "Run.tensorboard_dir",
+        "Run.per_class_file",
+        "Run.predictions_file",
+    )
+    absolute = {key: storage.absolute(settings[key]) for key in paths if settings[key]}
+    if config.model.weights:
+        absolute["Model.weights"] = pretrained.canonical(config.model.weights)
+    return config.updated(absolute)

@@ -7,7 +7,7 @@ from typing import Any
 
 from trainer.records.run import Epoch, Progress, Scores, Summary
 from trainer.training import scoring
-from trainer.training.plan import Plan
+from trainer.training.plan import Plan, evaluation_label
 from trainer.training.step import LoopResult
 
 
@@ -44,7 +44,9 @@ class Ledger:
             return last.validation is None and step >= self._plan.timeline.total_steps
         return self._plan.timeline.ends_epoch(step)
 
-    def close_epoch(self, validation: Scores | None, rate: float, skipped_steps: int) -> Epoch:
+    def close_epoch(
+        self, validation: Scores | None, plain: Scores | None, rate: float, skipped_steps: int
+    ) -> Epoch:
         self._bill()
         progress = self.progress
         epoch = Epoch(
@@ -54,6 +56,7 @@ class Ledger:
             skipped_steps=skipped_steps,
             train=scoring.to_scores(progress.epoch_sums),
             validation=validation,
+            plain_validation=plain,
             **progress.clock.model_dump(),
         )
         if progress.history and progress.history[-1].step == epoch.step:
@@ -65,7 +68,8 @@ class Ledger:
     def summary(self, status: Any, skipped_steps: int) -> Summary:
         self._bill()
         plan, progress, clock = self._plan, self.progress, self.progress.clock
-        scores, best = progress.last_validation, progress.best
+        last, best = progress.last_evaluated, progress.best
+        scores, plain = (last.validation, last.plain_validation) if last else (None, None)
         seconds = clock.train_seconds
         return Summary(
             status=status,
@@ -75,6 +79,9 @@ class Ledger:
             top_1=scores.top_1 if scores else None,
             top_5=scores.top_5 if scores else None,
             eval_images=scores.images if scores else None,
+            evaluation=evaluation_label(plan.config),
+            plain_top_1=plain.top_1 if plain else None,
+            plain_top_5=plain.top_5 if plain else None,
             best_top_1=best.validation.top_1 if best and best.validation else None,
             best_step=best.step if best else None,
             images_per_second=clock.train_images / seconds if seconds else None,
@@ -85,7 +92,7 @@ class Ledger:
             dollars=clock.dollars,
             skipped_steps=skipped_steps,
             skipped_images=clock.skipped_images,
-            batch_norm_images=plan.layout.replica_batch,
+            batch_norm_images=plan.batch_norm_images,
             notes=plan.notes,
         )
 

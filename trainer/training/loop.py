@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import logging
 
+from trainer.config import Config
 from trainer.errors import Stopped
 from trainer.monitor import Monitor, Update, format_dollars
 from trainer.records.run import Epoch, Scores, Summary
@@ -16,7 +17,7 @@ from trainer.training.feed import Feed
 from trainer.training.journal import Journal
 from trainer.training.ledger import Ledger
 from trainer.training.pacing import Pacer
-from trainer.training.plan import Plan
+from trainer.training.plan import Plan, evaluation_label
 from trainer.training.profiler import ProfilerWindow
 from trainer.training.schedule import learning_rate
 from trainer.training.state import TrainState
@@ -46,8 +47,7 @@ class TrainingLoop:
     def run(self) -> Summary:
         """Ends with a checkpoint, whether the run is complete or a signal stopped it."""
         timeline, pacer = self.plan.timeline, self.pacer
-        batches = self.feed.start(self.step - timeline.origin, self.plan.config.input.image_size)
-        first_step = self.step
+        first_step, stage_end, batches = self.step, self.step, None
         with self.monitor.task("Training", timeline.total_steps, self.step) as update:
             while True:
                 pacer.agree()
@@ -60,7 +60,11 @@ class TrainingLoop:
                     break
                 if closed_epoch or (self.step > first_step and pacer.save_is_due(self.step)):
                     self.save("running")
-                self._train(batches, pacer.next_loop(self.step), update)
+                if self.step == stage_end:
+                    stage = self.plan.stages_from(self.step)[0]
+                    stage_end, batches = stage.steps.stop, None  # Frees the old buffers first.
+                    batches = self.feed.start(self.step - timeline.origin, stage.image_size)
+                self._train(batches, min(pacer.next_loop(self.step), stage_end - self.step), update)
         self.profiler.close()
         return self.save(status, wait=True)
 
@@ -104,17 +108,19 @@ class TrainingLoop:
 
     def _close_epoch(self) -> bool:
         """False if a signal cut the evaluation short; the next launch then makes it."""
-        scores = None
+        scores = plain = None
         if self.pacer.evaluation_is_due(self.step):
             batches_per_loop = self.pacer.steps_per_loop * self.plan.layout.accumulation_steps
             try:
-                scores = self.evaluator.run(self.monitor, batches_per_loop, self._stop_if_asked)
+                scores, plain = self.evaluator.run(
+                    self.monitor, batches_per_loop, self._stop_if_asked
+                )
             except Stopped:
                 if not self.pacer.signal:
                     raise
                 return False
-        epoch = self.ledger.close_epoch(scores, self._last_rate(), self._skipped_steps())
-        log.info(_epoch_line(epoch, self.plan.config.recipe.epochs))
+        epoch = self.ledger.close_epoch(scores, plain, self._last_rate(), self._skipped_steps())
+        log.info(_epoch_line(epoch, self.plan.config))
         if self.journal:
             self.journal.epoch(self.ledger.progress.history)
         return True
@@ -131,15 +137,19 @@ class TrainingLoop:
         return int(self.state.value(self.state.guard.skipped_steps))
 
 
-def _epoch_line(epoch: Epoch, epochs: float) -> str:
+def _epoch_line(epoch: Epoch, config: Config) -> str:
     def describe(name: str, scores: Scores) -> str:
         loss = "not finite" if scores.loss is None else f"{scores.loss:.3f}"
         return f"{name} loss {loss}, top-1 {scores.top_1:.1%}, top-5 {scores.top_5:.1%}"
 
-    parts = [f"Epoch {epoch.epoch:.4g}/{epochs:g}"]
+    parts = [f"Epoch {epoch.epoch:.4g}/{config.recipe.epochs:g}"]
     parts += [
         describe(n, s) for n, s in (("train", epoch.train), ("validation", epoch.validation)) if s
     ]
+    if epoch.plain_validation:
+        parts[-1] += (
+            f" ({evaluation_label(config)}); plain top-1 {epoch.plain_validation.top_1:.1%}"
+        )
     if epoch.skipped_images:
         parts.append(f"{epoch.skipped_images:,} damaged images skipped so far")
     if epoch.dollars is not None:

@@ -9,7 +9,7 @@ from trainer.config import Config
 from trainer.errors import UsageError
 from trainer.records.run import DataDescription
 from trainer.runtime.choices import Choices, Hardware
-from trainer.training.timeline import Timeline
+from trainer.training.timeline import Stage, Timeline
 
 if TYPE_CHECKING:
     from trainer.models.footprint import Footprint
@@ -64,6 +64,17 @@ def lay_out(config: Config, replicas: int, fitting: int) -> BatchLayout:
     return BatchLayout(replicas, steps, per_replica // steps)
 
 
+def evaluation_label(config: Config) -> str | None:
+    """What sets this evaluation apart from one centre crop at the training size, if anything."""
+    options = config.input
+    extras = {
+        "averaged weights": config.recipe.ema_decay,
+        f"at {options.eval_size} px": options.eval_size != options.image_size,
+        "averaged with the flipped image": options.eval_flip,
+    }
+    return ", ".join(words for words, used in extras.items() if used) or None
+
+
 @dataclasses.dataclass(frozen=True)
 class Plan:
     config: Config
@@ -72,7 +83,32 @@ class Plan:
     layout: BatchLayout
     timeline: Timeline
     data: DataDescription
-    footprint: Footprint
+    footprints: dict[int, Footprint]
+    """By image size."""
+    has_boxes: bool
+
+    @property
+    def parameters(self) -> int:
+        return self.footprints[self.config.input.image_size].parameters
+
+    @property
+    def batch_norm_images(self) -> int:
+        shared = self.config.model.cross_replica_batch_norm
+        return self.layout.replica_batch * (self.layout.replicas if shared else 1)
+
+    @property
+    def training_flops(self) -> int:
+        """A backward pass counts as two forward ones."""
+        return (
+            sum(
+                3 * self.footprints[stage.image_size].forward_flops * len(stage.steps)
+                for stage in self.timeline.stages(self.config.input)
+            )
+            * self.layout.global_batch
+        )
+
+    def stages_from(self, step: int) -> list[Stage]:
+        return [s for s in self.timeline.stages(self.config.input) if s.steps.stop > step]
 
     @property
     def model_name(self) -> str:
@@ -86,6 +122,11 @@ class Plan:
         """What a reader of the result needs to know."""
         recipe = self.config.recipe
         notes = list(self.data.notes)
+        if self.config.input.crop_boxes and not self.has_boxes:
+            notes.append(
+                "The recipe crops around annotated boxes, but the training data has none, so "
+                "crops are taken from the whole image. `prepare` keeps boxes that a source has."
+            )
         if recipe.warmup_epochs > recipe.epochs:
             notes.append(
                 f"The run ends within its {recipe.warmup_epochs:g} warm-up epochs, before the "
@@ -96,7 +137,7 @@ class Plan:
     def to_json(self) -> dict[str, Any]:
         return {
             "model": self.model_name,
-            "parameters": self.footprint.parameters,
+            "parameters": self.parameters,
             "device": self.hardware.name,
             "strategy": self.choices.strategy,
             "precision": self.choices.precision,
@@ -106,7 +147,9 @@ class Plan:
             "replicas": self.layout.replicas,
             "batch_size": self.layout.global_batch,
             "accumulation_steps": self.layout.accumulation_steps,
-            "batch_norm_images": self.layout.replica_batch,
+            "batch_norm_images": self.batch_norm_images,
+            "resize_on": self.choices.resize_on,
+            "image_sizes": [stage.image_size for stage in self.timeline.stages(self.config.input)],
             "classes": len(self.data.classes),
             "train_images": self.data.train_images,
             "validation_images": self.data.validation_images,
@@ -114,6 +157,8 @@ class Plan:
             "steps_per_epoch": self.timeline.steps_per_epoch,
             "total_steps": self.timeline.total_steps,
             "peak_learning_rate": self.timeline.peak_rate,
+            "training_flops": self.training_flops,
+            "evaluation": evaluation_label(self.config),
             "notes": self.notes,
         }
 
@@ -132,23 +177,35 @@ class Plan:
         if schedule == "step":
             epochs = ", ".join(f"{epoch:.3g}" for epoch in timeline.decay_epochs)
             schedule = f"×{recipe.decay_factor:g} at epochs {epochs}"
+        first, *later = timeline.stages(config.input)
+        sizes = [f"{first.image_size} px"] + [
+            f"{stage.image_size} px from epoch {timeline.epoch_at(stage.steps.start):.3g}"
+            for stage in later
+        ]
+        batch_norm = "(images that batch norm sees)"
+        if self.batch_norm_images != layout.replica_batch:
+            batch_norm = f"(images); batch norm sees {self.batch_norm_images:,}"
         rows = {
             "Devices": devices,
             "Strategy": chosen("strategy", choices.strategy) + all_reduce,
             "Precision": chosen("precision", choices.precision)
             + chosen("xla", f", XLA {'on' if choices.xla else 'off'}"),
-            "Model": f"{self.model_name}, {self.footprint.parameters:,} parameters, "
-            f"{config.input.image_size} px",
+            "Model": f"{self.model_name}, {self.parameters:,} parameters"
+            + (f", from {config.model.weights} with a new head" if config.model.weights else ""),
+            "Images": ", ".join(sizes)
+            + chosen("resize_on", f"; resized on the {choices.resize_on}"),
             "Data": f"{data.train_images:,} training and {data.validation_images:,} validation "
             f"images in {len(data.classes):,} classes ({data.form})",
             "Batch": f"{layout.global_batch:,} = {layout.replicas} (replicas) × "
-            f"{layout.accumulation_steps} (accumulation) × {layout.replica_batch} "
-            "(images that batch norm sees)",
+            f"{layout.accumulation_steps} (accumulation) × {layout.replica_batch} {batch_norm}",
             "Steps": f"{timeline.total_steps:,} = {recipe.epochs:g} epochs of "
             f"{timeline.steps_per_epoch:,}",
             "Rate": f"peak {timeline.peak_rate:.4g} at epoch {recipe.warmup_epochs:g}, "
-            f"then {schedule}",
+            f"then {schedule}" + ", with LARS" * (recipe.optimizer == "lars"),
+            "Arithmetic": f"{self.training_flops:.3g} FLOPs for all of the training",
         }
+        if label := evaluation_label(config):
+            rows["Evaluation"] = f"{label}; the plain figure is given beside it"
         if config.runtime.price_per_hour is not None:
             rows["Price"] = f"${config.runtime.price_per_hour:,.2f} an hour"
         return [*rows.items(), *(("Note", note) for note in self.notes)]

@@ -19,16 +19,21 @@ def cross_entropy(logits: tf.Tensor, labels: tf.Tensor, smoothing: float = 0) ->
     return tf.where(labels >= 0, -tf.reduce_sum(targets * tf.nn.log_softmax(logits), -1), 0.0)
 
 
-def score_sums(logits: tf.Tensor, labels: tf.Tensor, losses: tf.Tensor) -> tf.Tensor:
-    """Rows of padding count for nothing."""
+def rank_of(logits: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
+    """How many classes beat the true one."""
     classes = tf.range(logits.shape[-1])
     is_label = classes == labels[:, None]
     own = tf.reduce_sum(tf.where(is_label, logits, 0.0), -1, keepdims=True)
     # Ties go to the lower class, as in argmax. tf.nn.in_top_k would count them all as correct.
     beats = (own > logits) | ((own == logits) & (classes >= labels[:, None]))
     rank = tf.reduce_sum(tf.cast(~beats, tf.int32), -1)
-    is_number = ~tf.math.is_nan(own[:, 0])
-    columns = [losses, (rank < 1) & is_number, (rank < 5) & is_number, labels >= 0]
+    return tf.where(tf.math.is_nan(own[:, 0]), max(logits.shape[-1], 5), rank)
+
+
+def score_sums(logits: tf.Tensor, labels: tf.Tensor, losses: tf.Tensor) -> tf.Tensor:
+    """Rows of padding count for nothing."""
+    rank = rank_of(logits, labels)
+    columns = [losses, rank < 1, rank < 5, labels >= 0]
     rows = tf.stack([tf.cast(column, tf.float32) for column in columns], -1)
     return tf.reduce_sum(tf.where(labels[:, None] >= 0, rows, 0.0), 0)
 

@@ -7,13 +7,12 @@ import logging
 from typing import Any
 
 from trainer import storage
-from trainer.errors import UsageError
 from trainer.records.run import Progress, RunFolder, Summary
 from trainer.runtime import health
 from trainer.runtime.devices import Devices
 from trainer.storage.lock import FolderLock
-from trainer.training import assembly, continuity
-from trainer.training.checkpoints import Checkpoint, Checkpoints
+from trainer.training import assembly, breakdown, continuity
+from trainer.training.checkpoints import Checkpoints
 from trainer.training.evaluation import Evaluator
 from trainer.training.failures import out_of_memory_explained
 from trainer.training.feed import Feed, noise
@@ -22,11 +21,11 @@ from trainer.training.journal import Journal
 from trainer.training.ledger import Ledger
 from trainer.training.loop import TrainingLoop
 from trainer.training.pacing import Pacer
-from trainer.training.plan import BatchLayout, Plan
+from trainer.training.plan import BatchLayout, Plan, evaluation_label
 from trainer.training.profiler import ProfilerWindow
-from trainer.training.state import ModelState, TrainState, model_tensors, weights_sha256
+from trainer.training.state import ModelState, TrainState, weights_sha256
 from trainer.training.step import TrainStep
-from trainer.training.timeline import Timeline
+from trainer.training.timeline import Timeline, training_sizes
 from trainer.training.trained_model import TrainedModel
 
 log = logging.getLogger(__name__)
@@ -35,7 +34,9 @@ _EVALUATION_STEPS_PER_LOOP = 4
 
 
 def dry_run(job: Job) -> dict[str, Any]:
-    plan = _plan(job, Devices(job.config.runtime, job.peers.cluster))
+    config = job.config
+    devices = Devices(config.runtime, job.peers.cluster, config.model.cross_replica_batch_norm)
+    plan = _plan(job, devices)
     job.monitor.facts("Plan", plan.rows())
     return {"format_version": Summary.VERSION, "status": "dry_run", **plan.to_json()}
 
@@ -49,7 +50,9 @@ def train(job: Job, folder: RunFolder, lock: FolderLock) -> tuple[dict[str, Any]
     checks = list(health.host(plan.choices.local_devices * (plan.hardware.kind == "gpu")))
     if peers.is_chief:
         keep = config.run.keep_checkpoints
-        checks.append(health.checkpoint_room(folder.path, plan.footprint.parameters, keep))
+        # A moving average adds half again to the weights and their momentum.
+        values = plan.parameters * (3 if config.recipe.ema_decay else 2) // 2
+        checks.append(health.checkpoint_room(folder.path, values, keep))
     health.enforce(checks)
     peers.require_same(dataclasses.asdict(plan.layout), "Set Runtime.accumulation_steps.")
 
@@ -63,7 +66,7 @@ def train(job: Job, folder: RunFolder, lock: FolderLock) -> tuple[dict[str, Any]
             plan,
             state,
             TrainStep(config, devices, state, plan.layout, plan.timeline),
-            Feed(config, devices.strategy, images.in_place("train"), plan.layout),
+            Feed(config, devices, images.in_place("train"), plan.layout),
             Evaluator(config, devices, state, images.in_place("validation"), replica_batch),
             Ledger(plan, progress, job.launched_at),
             Pacer(config, plan.timeline, peers, job.stop),
@@ -75,7 +78,8 @@ def train(job: Job, folder: RunFolder, lock: FolderLock) -> tuple[dict[str, Any]
             journal,
         )
         log.info("Compiling, and trying a training step, an evaluation batch and a save.")
-        loop.train_step.rehearse(noise(devices.strategy, replica_batch, config.input.image_size))
+        for stage in reversed(plan.stages_from(progress.step)):
+            loop.train_step.rehearse(noise(config, devices, replica_batch, stage.image_size))
         loop.evaluator.rehearse()
         summary = _run(job, loop, devices, folder, is_new)
     stopped = loop.pacer.signal if summary.status == "stopped" else None
@@ -85,49 +89,54 @@ def train(job: Job, folder: RunFolder, lock: FolderLock) -> tuple[dict[str, Any]
 def evaluate(job: Job, trained: TrainedModel) -> dict[str, Any]:
     config, split = job.config, job.images.in_place("validation")
     devices = assembly.open_devices(config, job.peers)
-    checkpoint = load_checkpoint(trained)
+    tensors, step = trained.load()
     replicas = devices.choices.replicas
     # No larger than the data needs, and unlike in training it need not divide evenly.
     per_replica = -(-min(config.recipe.batch_size, split.images) // replicas)
     if config.runtime.accumulation_steps != "auto":
         per_replica = -(-per_replica // config.runtime.accumulation_steps)
-    fitting = assembly.fitting(assembly.footprint_of(config, len(trained.classes)), devices)
+    size = max(config.input.image_size, config.input.eval_size)
+    footprint = assembly.footprints_of(config, len(trained.classes), [size])[size]
+    fitting = assembly.fitting(footprint, devices)
     layout = BatchLayout(replicas, 1, min(job.peers.exchange(min(per_replica, fitting))))
     with out_of_memory_explained(layout):
         state = ModelState(config, devices, len(trained.classes))
-        state.write(model_tensors(checkpoint.tensors))
+        state.write(tensors)
         evaluator = Evaluator(config, devices, state, split, layout.replica_batch)
-        scores = evaluator.run(job.monitor, _EVALUATION_STEPS_PER_LOOP, job.stop.check)
+        scores, plain = evaluator.run(job.monitor, _EVALUATION_STEPS_PER_LOOP, job.stop.check)
+        if config.run.per_class_file or config.run.predictions_file:
+            parts = job.peers.exchange(evaluator.main.per_image(job.monitor, job.stop.check))
+            if job.peers.is_chief:
+                _write_breakdown(job, [breakdown.Prediction(*row) for p in parts for row in p])
     return {
         "top_1": scores.top_1,
         "top_5": scores.top_5,
         "loss": scores.loss,
         "eval_images": scores.images,
-        "step": checkpoint.progress.step,
+        "evaluation": evaluation_label(config),
+        "plain_top_1": plain.top_1 if plain else None,
+        "plain_top_5": plain.top_5 if plain else None,
+        "step": step,
     }
 
 
-def load_checkpoint(trained: TrainedModel) -> Checkpoint:
-    checkpoints = Checkpoints(trained.folder.checkpoints)
-    newest = checkpoints.newest()
-    if newest is None or newest.progress.step == 0:
-        raise UsageError(
-            f"The run in {trained.folder.path} has saved no training yet. Train first."
-        )
-    best = newest.progress.best
-    if trained.config.run.checkpoint == "latest":
-        return newest
-    if best is None:
-        raise UsageError("The run has not been evaluated yet, so it has no best checkpoint.")
-    return newest if best.step == newest.progress.step else checkpoints.load(best.step)
+def _write_breakdown(job: Job, predictions: list[breakdown.Prediction]) -> None:
+    run, classes, split = job.config.run, job.images.classes, job.images.in_place("validation")
+    if run.per_class_file:
+        breakdown.write_per_class(run.per_class_file, predictions, classes)
+    if run.predictions_file:
+        breakdown.write_predictions(run.predictions_file, predictions, classes, split)
 
 
 def _plan(job: Job, devices: Devices) -> Plan:
     config, data = job.config, job.images.describe()
-    footprint = assembly.footprint_of(config, len(data.classes))
-    layout = assembly.layout_of(config, devices, footprint)
     timeline = Timeline.of(config.recipe, data.train_images)
-    return Plan(config, devices.hardware, devices.choices, layout, timeline, data, footprint)
+    footprints = assembly.footprints_of(config, len(data.classes), training_sizes(config.input))
+    layout = assembly.layout_of(config, devices, footprints[config.input.image_size])
+    boxes = job.images.in_place("train").has_boxes
+    return Plan(
+        config, devices.hardware, devices.choices, layout, timeline, data, footprints, boxes
+    )
 
 
 def _restore(
@@ -143,6 +152,12 @@ def _restore(
     )
     if checkpoint is None:
         continuity.check_nothing_was_lost(folder, checkpoints.steps(complete=False))
+        if job.start_from:
+            state.start_from(job.start_from.variables)
+            job.peers.require_same(
+                {"the first weights": weights_sha256(state.read())[:12]},
+                "Give all the same --weights.",
+            )
         return plan, Progress(steps_per_epoch=plan.timeline.steps_per_epoch), True
     state.write(checkpoint.tensors)
     progress = checkpoint.progress
@@ -158,7 +173,9 @@ def _run(
     journal = loop.journal
     picture = None
     if journal and is_new:
-        picture = loop.feed.sample_picture(job.images.classes, job.config.input.image_size)
+        picture = loop.feed.sample_picture(
+            job.images.classes, loop.plan.stages_from(0)[0].image_size
+        )
     job.stop.defer()
     if journal is None:
         return loop.run()

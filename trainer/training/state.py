@@ -19,6 +19,7 @@ from trainer.training.optimizer import Optimizer
 
 Tensors = dict[str, np.ndarray]
 MODEL = "model/"
+AVERAGE = "average/"
 
 
 class ModelState:
@@ -26,9 +27,17 @@ class ModelState:
 
     def __init__(self, config: Config, devices: Devices, num_classes: int) -> None:
         self.strategy = devices.strategy
+        prefixes = [MODEL, AVERAGE] if config.recipe.ema_decay else [MODEL]
         with self.strategy.scope():
-            self.model = build_model(config, num_classes, devices.choices.precision)
-        self.variables = {MODEL + name: v for name, v in named_variables(self.model).items()}
+            models = [build_model(config, num_classes, devices.choices.precision) for _ in prefixes]
+        self.model = models[0]
+        self.final_model = models[-1]
+        """The one to evaluate and export: the moving average, if there is one."""
+        self.variables = {
+            prefix + name: variable
+            for prefix, model in zip(prefixes, models, strict=True)
+            for name, variable in named_variables(model).items()
+        }
 
     def value(self, variable: Any) -> np.ndarray:
         return variables.to_host(self.strategy, variable)
@@ -63,6 +72,21 @@ class TrainState(ModelState):
         self.variables["step"] = self.step
         for name in ("scale", "good_steps", "skipped_steps", "streak", "failed_at"):
             self.variables[f"guard/{name}"] = getattr(self.guard, name)
+        self.averaged = [
+            (self.variables[MODEL + name.removeprefix(AVERAGE)], average)
+            for name, average in self.variables.items()
+            if name.startswith(AVERAGE) and average.dtype.is_floating
+        ]
+        """Each variable of the model with its moving average."""
+        for variable, average in self.averaged:
+            variables.from_host(self.strategy, average, self.value(variable))
+
+    def start_from(self, pretrained: Mapping[str, np.ndarray]) -> None:
+        """Takes all but the head, which stays new."""
+        for key, variable in self.variables.items():
+            prefix, _, name = key.partition("/")
+            if f"{prefix}/" in (MODEL, AVERAGE) and not name.startswith("fc/"):
+                variables.from_host(self.strategy, variable, pretrained[name])
 
 
 def check_fit(wanted: Mapping[str, Any], tensors: Mapping[str, np.ndarray]) -> None:

@@ -14,10 +14,10 @@ from orbit.utils import loop_fns
 from trainer.config import Config
 from trainer.errors import TrainerError
 from trainer.models.layers import dropout_seeded_by
-from trainer.pipeline.batches import Batch
-from trainer.pipeline.transforms import normalise
+from trainer.pipeline.on_device import Batch, augment, normalise
 from trainer.runtime.devices import Devices
 from trainer.training import scoring, variables
+from trainer.training.packing import Packer
 from trainer.training.plan import BatchLayout
 from trainer.training.schedule import learning_rate
 from trainer.training.state import TrainState
@@ -25,7 +25,7 @@ from trainer.training.timeline import Timeline
 from trainer.training.variables import get, put
 
 Parts = list[tf.Tensor]
-"""The gradient of each weight, followed by the score sums."""
+"""The gradients, packed if they are to be all-reduced, followed by the score sums."""
 
 
 def compiled(function: Callable[..., Any], devices: Devices) -> Callable[..., Any]:
@@ -64,6 +64,13 @@ class TrainStep:
             self._sums = variables.new_variable(tf.zeros(scoring.SUMS))
             accumulated = [*state.optimizer.weights, self._sums] * (layout.accumulation_steps > 1)
             self._accumulators = [variables.zeros_like(v, per_replica=True) for v in accumulated]
+        halve = self._has_copies and config.runtime.half_precision_all_reduce
+        self._packer = Packer(
+            [weight.shape for weight in state.optimizer.weights],
+            devices.choices.precision.removeprefix("mixed_") if halve else "float32",
+            # On a TPU the compiler combines all-reduces by itself.
+            join=self._has_copies and devices.choices.strategy != "tpu",
+        )
         self.forward_backward = compiled(self._forward_backward, devices)
         self.update = compiled(self._update, devices)
         self._accumulate = compiled(self._add_to_accumulators, devices)
@@ -145,20 +152,25 @@ class TrainStep:
             # The pixels tell replicas and passes apart, whatever the hardware.
             return tf.stack([get(state.step), tf.reduce_sum(tf.cast(batch["image"][0], tf.int64))])
 
+        pixels, partners, shares = augment(batch, self._config.input)
+        images, labels = normalise(pixels, self._config.input), batch["label"]
+        smoothing = self._config.recipe.label_smoothing
         with tf.GradientTape() as tape, dropout_seeded_by(seed):
-            logits = state.model(normalise(batch["image"], self._config.input), training=True)
-            logits = tf.cast(logits, tf.float32)
-            losses = scoring.cross_entropy(
-                logits, batch["label"], self._config.recipe.label_smoothing
-            )
+            logits = tf.cast(state.model(images, training=True), tf.float32)
+            losses = scoring.cross_entropy(logits, labels, smoothing)
+            if shares is not None:
+                shares = tf.where(labels >= 0, shares, 0.0)
+                losses += shares * (scoring.cross_entropy(logits, partners, smoothing) - losses)
+                labels = tf.where(shares > 0.5, partners, labels)  # For the accuracy alone.
             penalties = [tf.cast(penalty, tf.float32) for penalty in state.model.losses]
             loss = tf.add_n([tf.reduce_mean(losses), *map(tf.reduce_sum, penalties)])
             loss /= layout.replicas * layout.accumulation_steps
             if state.guard.scales_loss:
                 loss *= get(state.guard.scale)
         gradients = tape.gradient(loss, state.optimizer.weights, unconnected_gradients="zero")
-        sums = scoring.score_sums(logits, batch["label"], losses)
-        return [*map(tf.convert_to_tensor, gradients), sums]
+        gradients = list(map(tf.convert_to_tensor, gradients))
+        sums = scoring.score_sums(logits, labels, losses)
+        return [*(gradients if self._accumulators else self._packer.pack(gradients)), sums]
 
     def _add_to_accumulators(self, parts: Parts) -> None:
         for accumulator, part in zip(self._accumulators, parts, strict=True):
@@ -168,7 +180,7 @@ class TrainStep:
         parts = [get(accumulator) for accumulator in self._accumulators]
         for accumulator, part in zip(self._accumulators, parts, strict=True):
             put(accumulator, tf.zeros_like(part))
-        return parts
+        return [*self._packer.pack(parts[:-1]), parts[-1]]
 
     def _packed_statistics(self) -> tf.Tensor:
         # The leading zero gives a network without batch norm something to send.
@@ -183,14 +195,16 @@ class TrainStep:
         if self._has_copies:
             # Averaging batch norm at every step keeps the replicas identical, so that evaluation
             # and a resumed run see exactly what the checkpoint holds.
-            *parts, statistics = tf.distribute.get_replica_context().all_reduce(
-                "SUM", [*parts, statistics / self._layout.replicas], self._devices.communication
-            )
+            replica, options = tf.distribute.get_replica_context(), self._devices.communication
+            packs = replica.all_reduce("SUM", parts[:-1], options)
+            rest = [parts[-1], statistics / self._layout.replicas]
+            sums, statistics = replica.all_reduce("SUM", rest, options)
+            parts = [*packs, sums]
         self.update(parts, statistics, statistics_before)
 
     def _update(self, parts: Parts, statistics: tf.Tensor, before: tf.Tensor | None) -> None:
         state, guard = self._state, self._state.guard
-        *gradients, sums = parts
+        gradients, sums = self._packer.unpack(parts[:-1]), parts[-1]
         checked = [sums, statistics, *(gradients if guard.scales_loss else [])]
         finite = tf.reduce_all([tf.reduce_all(tf.math.is_finite(tensor)) for tensor in checked])
         if guard.scales_loss:
@@ -206,6 +220,12 @@ class TrainStep:
             values = tf.split(statistics, [1, *sizes])[1:]
             for variable, value in zip(state.statistics, values, strict=True):
                 put(variable, tf.reshape(value, variable.shape))
+        if state.averaged:
+            # At first the average follows closely, or it would long remember the random start.
+            early = 9 / (tf.cast(step, tf.float32) + 10)
+            pace = tf.where(finite, tf.maximum(1 - self._config.recipe.ema_decay, early), 0.0)
+            for variable, average in state.averaged:
+                variables.add(average, pace * (get(variable) - get(average)))
         variables.add(self._sums, tf.where(finite, sums, 0.0))
         guard.record(finite, step + 1)
         put(state.step, step + 1)

@@ -3,9 +3,25 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 
-from trainer.config import Recipe
+from trainer.config import Input, Recipe
 from trainer.errors import UsageError
+
+_SIZE_MULTIPLE = 32  # A ResNet's total stride.
+
+
+def training_sizes(options: Input) -> list[int]:
+    first, last = options.start_image_size or options.image_size, options.image_size
+    return sorted({first, *(s for s in range(first, last) if s % _SIZE_MULTIPLE == 0), last})
+
+
+@dataclasses.dataclass(frozen=True)
+class Stage:
+    """Steps that train at one image size."""
+
+    steps: range
+    image_size: int
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,6 +61,18 @@ class Timeline:
 
     def epoch_at(self, step: int) -> float:
         return (step - self.origin) / self.steps_per_epoch
+
+    def stages(self, options: Input) -> list[Stage]:
+        """The size rises in a line over `resize_epochs`, rounded to the nearest multiple of 32."""
+        sizes = training_sizes(options)
+        first, last = sizes[0], sizes[-1]
+        start, end = map(self.scaled, self.recipe.resize_epochs)
+        risen = (((a + b) / 2 - first) / (last - first) for a, b in itertools.pairwise(sizes))
+        changes = (min(self.step_at(start + r * (end - start)), self.total_steps) for r in risen)
+        spans = itertools.pairwise([self.origin, *changes, self.total_steps])
+        return [
+            Stage(range(a, b), size) for (a, b), size in zip(spans, sizes, strict=True) if a < b
+        ]
 
     def next_epoch_end(self, step: int) -> int:
         return min(self.step_at(int(self.epoch_at(step)) + 1), self.total_steps)

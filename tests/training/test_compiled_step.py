@@ -1,0 +1,113 @@
+"""What makes the step fast on an accelerator, read from the programs that it compiles to."""
+
+import collections
+import os
+import re
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.support import by_hand, runs
+from tests.support.rig import Rig
+from trainer.config import Runtime
+from trainer.runtime.cluster import Cluster
+from trainer.runtime.devices import Devices
+from trainer.training import packing
+from trainer.training.feed import noise
+
+AS_ON_GPUS = {
+    "Model.name": "resnet50",
+    "Input.image_size": 32,
+    "Runtime.num_devices": 2,
+    "Runtime.precision": "mixed_float16",
+    "Runtime.xla": True,
+    "Runtime.resize_on": "device",
+    "Runtime.space_to_depth": True,
+    "Runtime.half_precision_all_reduce": True,
+}
+ARITHMETIC = re.compile("Conv2D.*|MatMul|FusedBatchNorm.*|Relu.*|ResourceApply.*|GatherV2|Cast")
+
+
+@pytest.fixture(scope="module")
+def loop():
+    """The nodes of ResNet-50's loop outside XLA, and those of each XLA program that it calls."""
+    rig = Rig(AS_ON_GPUS, network=None, classes=1000)
+    batches = noise(rig.config, rig.devices, 4, 32)
+    graph = rig.step.loop.get_concrete_function(batches, tf.constant(1), tf.constant(1)).graph
+    definition = graph.as_graph_def()
+    functions = {function.signature.name: function for function in definition.library.function}
+    body = next(node for node in definition.node if node.op == "While").attr["body"].func.name
+    outside = list(functions[body].node_def)
+    calls = [node for node in outside if node.op.endswith("PartitionedCall")]
+    assert all(call.attr["_XlaMustCompile"].b for call in calls)
+    return outside, [(call.device, functions[call.attr["f"].func.name].node_def) for call in calls]
+
+
+def count(nodes, pattern):
+    return sum(bool(re.fullmatch(pattern, node.op)) for node in nodes)
+
+
+def test_each_replica_has_one_program_for_its_pass_and_one_for_its_update(loop):
+    outside, programs = loop
+    assert not [node.op for node in outside if ARITHMETIC.fullmatch(node.op)]
+    passes = [(device, nodes) for device, nodes in programs if count(nodes, "Conv2D.*")]
+    updates = [(device, nodes) for device, nodes in programs if count(nodes, "ResourceApply.*")]
+    for found in (passes, updates):
+        assert sorted(device[-5:] for device, _ in found) == ["CPU:0", "CPU:1"]
+    for (_, one_pass), (_, update) in zip(passes, updates, strict=True):
+        assert count(one_pass, "Conv2D") == count(one_pass, "Conv2DBackpropFilter") == 53
+        types = {node.attr["T"].type for node in one_pass if node.op.startswith("Conv2D")}
+        assert types == {tf.float16.as_datatype_enum}
+        layouts = {node.attr["data_format"].s for node in one_pass if node.op.startswith("Conv2D")}
+        assert layouts <= {b"NHWC", b""}, "channels last, which is also the default"
+        # Weight decay lies in the update, where XLA fuses it, and not in the loss.
+        assert count(update, "ResourceApplyMomentum") == 161
+        assert count(one_pass, "L2Loss|Square") == 0
+
+
+def test_only_the_next_batch_and_the_all_reduces_lie_between_the_programs(loop):
+    outside, programs = loop
+    everything = [*outside, *(node for _, nodes in programs for node in nodes)]
+    assert count(everything, ".*PyFunc.*|Print.*|Assert|.*Summary.*|.*Host.*") == 0
+    # TensorFlow runs these on the host, so their predicate would have to come back from a GPU.
+    assert count(everything, "(Stateless)?(If|Case|While)") == 0
+    assert count(outside, "ReadVariableOp|Assign.*") == 0
+    sums = collections.Counter(node.attr["T"].type for node in outside if node.op == "AddN")
+    # Three packs of gradients, and then the scores and the batch-norm statistics.
+    assert sums == {tf.float16.as_datatype_enum: 3, tf.float32.as_datatype_enum: 2}
+
+
+@settings(max_examples=25)
+@given(st.lists(st.lists(st.integers(1, 4), max_size=3), min_size=1, max_size=8))
+def test_packs_come_apart_as_they_went_in(shapes):
+    tensors = [tf.random.stateless_normal(shape, (n, 0)) for n, shape in enumerate(shapes)]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(packing, "_VALUES_PER_PACK", 10)
+        packer = packing.Packer([tensor.shape for tensor in tensors], "float32")
+    packs = packer.pack(tensors)
+    assert all(len(pack) >= 10 for pack in packs[:-1])
+    for again, tensor in zip(packer.unpack(packs), tensors, strict=True):
+        np.testing.assert_array_equal(again, tensor, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("precision", "tolerance"),
+    [("mixed_float16", 3e-3), pytest.param("mixed_bfloat16", 3e-2, marks=pytest.mark.slow)],
+)
+def test_half_precision_all_reduce_on_two_workers(tmp_path, processes, precision, tolerance):
+    half = {"Runtime.precision": precision, "Runtime.half_precision_all_reduce": True}
+    colours = by_hand.write_data(tmp_path / "data")
+    bindings = runs.bindings(colours, tmp_path / "run", by_hand.SETTINGS | half, "perceptron")
+    for worker in processes.workers(bindings, bindings):
+        assert worker.result()["skipped_steps"] == 0
+    by_hand.assert_run_matches(tmp_path / "run", list(by_hand.sgd()), tolerance)
+
+
+def test_gpu_threads_are_set_aside(monkeypatch):
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    Devices(Runtime(gpu_threads=3), Cluster())
+    assert os.environ["TF_GPU_THREAD_MODE"] == "gpu_private"
+    assert os.environ["TF_GPU_THREAD_COUNT"] == "3"

@@ -1,0 +1,67 @@
+"""A trained model in float32 with its preprocessing and class names: encoded images to classes."""
+
+from __future__ import annotations
+
+import os
+
+import tensorflow as tf
+
+from trainer.datasets.classes import readable_name
+from trainer.models.factory import build_model, named_variables
+from trainer.pipeline.transforms import evaluation_image
+from trainer.training.evaluation import logits_of
+from trainer.training.state import AVERAGE, MODEL, check_fit
+from trainer.training.trained_model import TrainedModel
+
+_TOP = 5
+
+
+class Classifier:
+    def __init__(self, trained: TrainedModel) -> None:
+        config = trained.config.updated({"Runtime.space_to_depth": False})
+        tensors, self.step = trained.load()
+        prefix = AVERAGE if config.recipe.ema_decay else MODEL
+        self.tensors = {
+            k.removeprefix(prefix): v for k, v in tensors.items() if k.startswith(prefix)
+        }
+        self._options, self._classes = config.input, trained.classes
+        self._model = build_model(config, len(trained.classes))
+        variables = named_variables(self._model)
+        check_fit(variables, self.tensors)
+        for name, variable in variables.items():
+            variable.assign(self.tensors[name])
+        self._image = tf.TensorSpec([config.input.eval_size] * 2 + [3], tf.uint8)
+        self.prepare = tf.function(self._prepare, input_signature=[tf.TensorSpec([], tf.string)])
+        images = tf.TensorSpec([None, *self._image.shape], tf.uint8)
+        self.logits = tf.function(self._logits, input_signature=[images])
+
+    def _prepare(self, encoded: tf.Tensor) -> tf.Tensor:
+        return evaluation_image(encoded, self._options)
+
+    def _logits(self, images: tf.Tensor) -> tf.Tensor:
+        return logits_of(self._model, images, self._options)
+
+    def save(self, folder: str) -> None:
+        """Only the variables and one graph are saved, so loading needs no Keras and no code."""
+        classes, names = (
+            [os.fsencode(name) for name in names]
+            for names in (self._classes, map(readable_name, self._classes))
+        )
+
+        @tf.function(input_signature=[tf.TensorSpec([None], tf.string, "image_bytes")])
+        def serve(image_bytes: tf.Tensor) -> dict[str, tf.Tensor]:
+            images = tf.map_fn(self._prepare, image_bytes, fn_output_signature=self._image)
+            logits = self._logits(images)
+            probabilities = tf.nn.softmax(logits)
+            best = tf.math.top_k(logits, min(_TOP, len(classes))).indices
+            return {
+                "logits": logits,
+                "classes": tf.gather(classes, best),
+                "names": tf.gather(names, best),
+                "scores": tf.gather(probabilities, best, batch_dims=1),
+            }
+
+        module = tf.Module()
+        module.weights, module.__call__ = list(self._model.variables), serve
+        module.classes = tf.Variable(classes, trainable=False)
+        tf.saved_model.save(module, folder, {"serving_default": serve})

@@ -1,0 +1,79 @@
+"""`predict`: the likeliest classes of image files."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from trainer import storage
+from trainer.config import Config
+from trainer.datasets import listing, samples
+from trainer.datasets.classes import readable_name
+from trainer.datasets.image_set import Item
+from trainer.errors import UsageError
+from trainer.monitor import Monitor
+from trainer.runtime import process
+from trainer.runtime.cluster import Cluster
+from trainer.training import trained_model
+from trainer.training.plan import evaluation_label
+
+_BATCH = 32
+
+
+def predict(config: Config, paths: Sequence[str], top: int, monitor: Monitor) -> dict[str, Any]:
+    """An image that cannot be read is named among the `problems`, and the others go on."""
+    files = [file for path in paths for file in _images_at(path)]
+    trained = trained_model.locate(config)
+    process.prepare_process(config.runtime.tpu)
+
+    import tensorflow as tf
+
+    from trainer.inference.classifier import Classifier
+    from trainer.pipeline.diagnosis import why_undecodable
+    from trainer.runtime.devices import Devices
+
+    on_gpu = Devices(config.runtime, Cluster()).hardware.kind == "gpu"
+    predictions, problems = [], []
+    with (
+        tf.device("GPU:0" if on_gpu else "CPU:0"),
+        monitor.task("Predicting", len(files)) as update,
+    ):
+        classifier = Classifier(trained)
+        for start in range(0, len(files), _BATCH):
+            update(start, "")
+            readable, images = [], []
+            for file in files[start : start + _BATCH]:
+                sample = samples.read_item(Item(storage.absolute(file), 0, -1, file, 0))
+                if isinstance(sample, samples.Fault):
+                    problems.append(sample)
+                    continue
+                try:
+                    with tf.device("CPU:0"):
+                        images.append(classifier.prepare(sample.content))
+                    readable.append(file)
+                except tf.errors.OpError:
+                    problems.append(samples.unreadable(file, why_undecodable(sample.content)))
+            if not images:
+                continue
+            probabilities = tf.nn.softmax(classifier.logits(tf.stack(images))).numpy()
+            for file, row in zip(readable, probabilities, strict=True):
+                best = [(trained.classes[i], row[i]) for i in (-row).argsort(kind="stable")[:top]]
+                guesses = [
+                    {"class": name, "name": readable_name(name), "probability": float(probability)}
+                    for name, probability in best
+                ]
+                predictions.append({"file": file, "top": guesses})
+    label = evaluation_label(trained.config)
+    return {"predictions": predictions, "problems": problems, "evaluation": label}
+
+
+def _images_at(path: str) -> list[str]:
+    absolute = storage.absolute(path)
+    store = storage.store_for(absolute)
+    if store.is_dir(absolute):
+        if names := sorted(filter(listing.is_image, listing.walk(absolute))):
+            return [storage.join(path, name) for name in names]
+        raise UsageError(f"There is no image in or below {path}. Name image files or their folder.")
+    if not store.exists(absolute):
+        raise UsageError(f"There is no file or folder {path}. Check the path.")
+    return [path]

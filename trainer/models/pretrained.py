@@ -1,0 +1,178 @@
+"""Finds and reads what `--weights` names. Only safetensors are read, never a pickle."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import logging
+import os
+import re
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import safetensors
+
+from trainer import storage
+from trainer.config import Config
+from trainer.datasets.classes import imagenet_classes
+from trainer.errors import UsageError
+from trainer.models.torch_format import from_torch
+
+log = logging.getLogger(__name__)
+
+FILE_NAME = "model.safetensors"
+_FORMAT_VERSION = 1
+_METADATA_KEY = "resnet_trainer"
+_PICKLES = (".pt", ".pth", ".bin", ".pkl", ".ckpt", ".tar")
+_DTYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2", "I64": "<i8", "I32": "<i4"}
+# Short side to 256 with antialiasing, then the centre 224.
+_TORCHVISION = {"Input.eval_transform": "resize_first", "Input.resize_method": "bilinear"}
+_OF_ANY_USE = (*_TORCHVISION, "Input.mean", "Input.std")
+_OF_THE_HEAD = (
+    "Input.image_size",
+    "Input.eval_image_size",
+    "Input.eval_crop_fraction",
+    "Input.eval_flip",
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Pretrained:
+    source: str
+    name: str
+    variables: dict[str, np.ndarray]
+    classes: list[str]
+    settings: dict[str, Any]
+    """How its images are to be prepared."""
+
+    def configure(self, config: Config, new_head: bool = False) -> Config:
+        """Its model and preprocessing, under whatever the user has set."""
+        chosen = config.chosen()
+        fixed = {"Model.name": self.name, "Model.version": "v1.5", "Model.blur": False}
+        for key, value in fixed.items():
+            # Training may go on to change the strides; nothing else can.
+            if chosen.get(key, value) != value and (key == "Model.name" or not new_head):
+                raise UsageError(
+                    f"{self.source} holds a {self.name}, but {key} = {chosen[key]!r} is bound. "
+                    f"Set {key} = {value!r}, or leave out the gin file that binds it."
+                )
+        keys = _OF_ANY_USE if new_head else _OF_ANY_USE + _OF_THE_HEAD
+        own = {key: value for key, value in self.settings.items() if key in keys}
+        return config.updated(fixed | own | chosen)
+
+
+def metadata(config: Config, classes: list[str]) -> dict[str, str]:
+    """What `export` stores beside the tensors, for `load` to find."""
+    settings = {key: config.settings()[key] for key in _OF_ANY_USE + _OF_THE_HEAD}
+    described = {"format_version": _FORMAT_VERSION, "classes": classes, "settings": settings}
+    return {"format": "pt", _METADATA_KEY: json.dumps(described)}
+
+
+def canonical(source: str) -> str:
+    """A Hugging Face name as it is, and a path made absolute."""
+    return source if _is_hub_name(source) else storage.absolute(source)
+
+
+def _is_hub_name(source: str) -> bool:
+    # A mistyped path must not be sent to Hugging Face.
+    like_a_path = source.endswith((".safetensors", *_PICKLES)) or os.path.exists(
+        source.partition("/")[0]
+    )
+    return not like_a_path and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source) is not None
+
+
+def load(source: str) -> Pretrained:
+    source = canonical(source)
+    path, card_path = _download(source) if _is_hub_name(source) else _files_at(source)
+    content = storage.read_bytes(path)
+    name, variables = from_torch(_read_tensors(content, source), source)
+    count = len(variables["fc/bias"])
+    try:
+        header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
+        if ours := (header.get("__metadata__") or {}).get(_METADATA_KEY):
+            classes, settings = _from_export(json.loads(ours), source)
+        else:
+            card = json.loads(storage.read_bytes(card_path)) if card_path else {}
+            classes, settings = _from_timm(card, name, source)
+        classes = classes or (imagenet_classes() if count == 1000 else list(map(str, range(count))))
+        if len(classes) != count:
+            raise ValueError(f"it names {len(classes):,} classes for {count:,} outputs")
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise UsageError(
+            f"The description that comes with {source} is damaged ({error}). Fetch it again."
+        ) from None
+    return Pretrained(source, name, variables, classes, _TORCHVISION | settings)
+
+
+def _from_export(described: Mapping[str, Any], source: str) -> tuple[list[str], dict[str, Any]]:
+    if described["format_version"] > _FORMAT_VERSION:
+        raise UsageError(f"{source} was exported by a later release. Upgrade resnet-trainer.")
+    return described["classes"], described["settings"]
+
+
+def _from_timm(card: Mapping[str, Any], name: str, source: str) -> tuple[list[str], dict[str, Any]]:
+    # Some variants, such as resnetaa50, compute something else with the very same tensors.
+    if (architecture := card.get("architecture", name)) not in (name, f"tv_{name}"):
+        raise UsageError(f"{source} is a {architecture}, not a plain {name}. Use a plain ResNet.")
+    given = card.get("pretrained_cfg", {})
+    settings = {f"Input.{key}": given[key] for key in ("mean", "std") if key in given}
+    return list(map(str, card.get("label_names") or [])), settings
+
+
+def _files_at(source: str) -> tuple[str, str | None]:
+    """The tensors, and timm's description of them if there is one."""
+    store = storage.store_for(source)
+    path = storage.join(source, FILE_NAME) if store.is_dir(source) else source
+    if not store.exists(path):
+        raise UsageError(
+            f"There is no file {path}. --weights takes a safetensors file, or a Hugging Face name "
+            "such as timm/resnet50.a1_in1k; for a run folder, use --model_dir."
+        )
+    folder, _, file_name = path.rpartition("/")
+    card = storage.join(folder, "config.json")
+    return path, card if file_name == FILE_NAME and store.exists(card) else None
+
+
+def _download(name: str) -> tuple[str, str | None]:
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    import huggingface_hub
+
+    log.info("Getting %s from Hugging Face, or from its cache.", name)
+    try:
+        folder = huggingface_hub.snapshot_download(name, allow_patterns=[FILE_NAME, "config.json"])
+    except Exception as error:  # Its errors share no base class, and vary with its HTTP library.
+        reason = (str(error).strip().splitlines() or [type(error).__name__])[0].rstrip(".")
+        raise UsageError(
+            f"Cannot get {name} from Hugging Face: {reason}. Check the name and the network, set "
+            "HF_TOKEN for a private model, or pass the path of a safetensors file."
+        ) from None
+    if not os.path.exists(os.path.join(folder, FILE_NAME)):
+        raise UsageError(f"{name} has no {FILE_NAME}, and pickles are never loaded. Use another.")
+    return _files_at(folder)
+
+
+def _read_tensors(content: bytes, source: str) -> dict[str, np.ndarray]:
+    try:
+        stored = safetensors.deserialize(content)
+    except safetensors.SafetensorError as error:
+        if source.endswith(_PICKLES) or content.startswith((b"PK\x03\x04", b"\x80\x02")):
+            raise UsageError(
+                f"{source} is a pickle, which can run code and is never loaded. If you trust it, "
+                "convert it in PyTorch with safetensors.torch.save_file."
+            ) from None
+        raise UsageError(
+            f"{source} is not a whole safetensors file ({error}). Fetch it again."
+        ) from None
+    tensors = {}
+    for key, tensor in stored:
+        if tensor["dtype"] not in _DTYPES:
+            raise UsageError(f"{source} holds {key} as {tensor['dtype']}. Use unquantised weights.")
+        values = np.frombuffer(tensor["data"], _DTYPES[tensor["dtype"]])
+        if tensor["dtype"] == "BF16":  # The upper half of a float32.
+            values = (values.astype(np.uint32) << 16).view(np.float32)
+        tensors[key] = values.reshape(tensor["shape"])
+    return tensors

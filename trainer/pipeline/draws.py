@@ -1,0 +1,64 @@
+"""The random choices that the device carries out: flips, MixUp and CutMix.
+
+They are drawn for a whole step at once, so a row gets the same ones on any number of workers.
+"""
+
+from __future__ import annotations
+
+import tensorflow as tf
+
+from trainer.config import Input
+from trainer.pipeline.on_device import Batch
+from trainer.pipeline.order import Draw, Stream, seed_for
+
+
+def added_to(
+    batches: tf.data.Dataset, stream: Stream, options: Input, size: int
+) -> tf.data.Dataset:
+    def of_step(step: tf.Tensor) -> Batch:
+        flips = tf.random.stateless_uniform(
+            [stream.batch_size], seed_for(stream.seed, Draw.FLIP, step)
+        )
+        drawn = {"flip": (flips < 0.5) & options.flip}
+        if options.mixup_alpha or options.cutmix_alpha:
+            drawn |= _mixes(stream, step, options, size)
+        return {key: value[stream.rows.start : stream.rows.stop] for key, value in drawn.items()}
+
+    def join(batch: Batch, drawn: Batch) -> Batch:
+        if "extent" in batch:
+            # Its length tells the compiled step what size to make.
+            centres = (tf.range(size, dtype=tf.float32) + 0.5)[None]
+            drawn = drawn | {"centres": centres}
+        return batch | drawn
+
+    steps = tf.data.Dataset.counter(stream.first_step).map(of_step)
+    rows = batches.element_spec["label"].shape[0]
+    return tf.data.Dataset.zip(batches, steps.rebatch(rows, drop_remainder=True)).map(join)
+
+
+def _mixes(stream: Stream, step: tf.Tensor, options: Input, size: int) -> Batch:
+    """With both MixUp and CutMix, each image gets one of them, by a coin toss."""
+    rows = stream.batch_size
+    place = tf.random.stateless_uniform([rows, 5], seed_for(stream.seed, Draw.MIX_PLACE, step))
+    cutmix_chance = bool(options.cutmix_alpha) / (1 + bool(options.mixup_alpha))
+    is_cut = place[:, 2] < cutmix_chance
+
+    alpha = tf.where(is_cut, float(options.cutmix_alpha), float(options.mixup_alpha))
+    part, rest = (
+        _log_gamma(alpha, seed_for(stream.seed, draw, step), uniform)
+        for draw, uniform in ((Draw.MIX_SHARE, place[:, 3]), (Draw.MIX_REST, place[:, 4]))
+    )
+    share = tf.sigmoid(part - rest)  # Beta(alpha, alpha).
+
+    centre = place[:, :2] * size
+    reach = tf.where(is_cut, tf.sqrt(share) * size / 2, 0.0)[:, None]
+    return {
+        "blend": tf.where(is_cut, 0.0, share),
+        "patch": tf.concat([centre - reach, centre + reach], 1),
+    }
+
+
+def _log_gamma(alpha: tf.Tensor, seed: tf.Tensor, uniform: tf.Tensor) -> tf.Tensor:
+    """The logarithm of a draw from Gamma(alpha), which itself underflows if alpha is small."""
+    boosted = tf.random.stateless_gamma(alpha.shape, seed, alpha + 1)
+    return tf.math.log(boosted) + tf.math.log1p(-uniform) / alpha

@@ -1,0 +1,61 @@
+"""The CSV files of `evaluate`: accuracy by class, and the prediction for each image."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from trainer import storage
+from trainer.datasets import samples
+from trainer.datasets.classes import readable_name
+from trainer.datasets.image_set import FileSplit, Split
+from trainer.errors import UsageError
+from trainer.storage.text import csv_text
+
+
+class Prediction(NamedTuple):
+    number: int
+    """The image's place in its split."""
+    label: int
+    predicted: int
+    rank: int
+    """How many classes beat the true one."""
+    probability: float
+    top_logit: float
+
+
+def write_per_class(path: str, predictions: Sequence[Prediction], classes: list[str]) -> None:
+    ranks = collections.defaultdict(list)
+    for prediction in predictions:
+        ranks[prediction.label].append(prediction.rank)
+    rows = []
+    for label, own in sorted(ranks.items()):
+        top_1, top_5 = (sum(rank < k for rank in own) / len(own) for k in (1, 5))
+        rows.append([classes[label], readable_name(classes[label]), len(own), top_1, top_5])
+    _write(path, ["class", "name", "images", "top_1", "top_5"], rows)
+
+
+def write_predictions(
+    path: str, predictions: Sequence[Prediction], classes: list[str], split: Split
+) -> None:
+    rows = []
+    for file, p in zip(_file_names(split), sorted(predictions), strict=True):
+        guess, figures = classes[p.predicted], (round(p.probability, 6), round(p.top_logit, 6))
+        rows.append([file, classes[p.label], guess, readable_name(guess), *figures, p.rank + 1])
+    titles = ["file", "label", "predicted", "name", "probability", "top_logit", "rank_of_label"]
+    _write(path, titles, rows)
+
+
+def _file_names(split: Split) -> Iterator[str]:
+    if isinstance(split, FileSplit):
+        yield from split.names
+        return
+    for sample in (sample for part in samples.parts_of(split) for sample in part.samples()):
+        if isinstance(sample, samples.Fault):
+            raise UsageError(sample)
+        yield sample.file_name
+
+
+def _write(path: str, titles: list[str], rows: Sequence[Sequence[object]]) -> None:
+    storage.store_for(path).write(path, csv_text(titles, rows).encode(errors="surrogateescape"))
