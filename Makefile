@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
+PEERS := .venv-peers/.ready
 
-.PHONY: demo test test-all lint format image-test locks
+.PHONY: demo test test-all lint format bench image-test locks
 
 demo: $(READY)
 	$(BIN)/resnet-trainer train --gin_file demo.gin --model_dir runs/demo
@@ -25,6 +26,13 @@ format: $(READY)
 	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix .
 
+bench: $(READY) $(PEERS)
+	@test -d "$(JPEGS)" || { echo "Name a folder of ImageNet's JPEGs: make bench JPEGS=FOLDER"; exit 2; }
+	$(BIN)/python -m benchmarks.input_speed "$(JPEGS)"
+	$(BIN)/python -m benchmarks.step_speed
+	$(BIN)/python -m benchmarks.loop_speed "$(JPEGS)"
+	$(BIN)/python -m benchmarks.step_cost
+
 image-test:
 	tests/container/image_test.sh cpu
 
@@ -36,4 +44,9 @@ $(READY): requirements/dev.txt setup.cfg
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --no-deps -r requirements/dev.txt
 	$(BIN)/python -m pip install --quiet --no-deps --no-build-isolation --editable .
+	touch $@
+
+$(PEERS): benchmarks/peers/requirements.txt
+	$(PYTHON) -m venv .venv-peers
+	.venv-peers/bin/python -m pip install --quiet -r $<
 	touch $@

@@ -7,7 +7,6 @@ import dataclasses
 import json
 import os
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
@@ -19,7 +18,7 @@ from trainer.config import Config, operative
 from trainer.errors import UsageError
 from trainer.records.benchmark import Cell, Method, Result
 from trainer.runtime import machine
-from trainer.runtime.cluster import Cluster
+from trainer.runtime.cluster import Cluster, loopback_cluster
 
 
 @dataclasses.dataclass(frozen=True)
@@ -107,11 +106,7 @@ def _environments(cell: Cell, cluster: Cluster) -> list[dict[str, str]]:
         raise UsageError(
             f"This machine has {len(gpus)} GPUs. Set TF_CONFIG to use several machines."
         )
-    with contextlib.ExitStack() as stack:
-        ports = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        workers = {"worker": [f"127.0.0.1:{port.getsockname()[1]}" for port in ports]}
     return [
-        {"TF_CONFIG": json.dumps({"cluster": workers, "task": {"type": "worker", "index": index}})}
-        | ({"CUDA_VISIBLE_DEVICES": gpus[index]} if gpus else {})
-        for index in range(count)
+        environment | ({"CUDA_VISIBLE_DEVICES": gpus[index]} if gpus else {})
+        for index, environment in enumerate(loopback_cluster(count))
     ]

@@ -10,7 +10,7 @@ import tensorflow as tf
 from trainer import storage
 from trainer.config import Input
 from trainer.datasets.image_set import FileSplit, Split
-from trainer.pipeline import draws, order, reading, transforms
+from trainer.pipeline import mixing, order, reading, transforms
 from trainer.pipeline.on_device import Batch
 from trainer.pipeline.reading import Sample
 from trainer.runtime import machine
@@ -52,7 +52,7 @@ def training_batches(
     else:
         images = _decoded(items, load, split, options, crop)
     batches = images.batch(replica_batch, drop_remainder=True)
-    return _ready(draws.added_to(batches, stream, options, image_size), options)
+    return _ready(mixing.added_to(batches, stream, options, image_size), options)
 
 
 def noise_batches(
@@ -64,10 +64,12 @@ def noise_batches(
     if resize_on == "device":
         side = transforms.canvas_side(options)
         batch["extent"] = tf.fill([replica_batch, 2], float(side))
+        batch["centres"] = tf.tile([tf.range(0.5, image_size)], [replica_batch, 1])
+        batch["flip"] = tf.range(replica_batch) % 2 == 0
     pixels = tf.random.stateless_uniform((replica_batch, side, side, 3), (0, 0), 0, 256, tf.int32)
     one = tf.data.Dataset.from_tensors(batch | {"image": tf.cast(pixels, tf.uint8)})
     stream = order.Stream(0, replica_batch, range(replica_batch), 0, options.shuffle_buffer)
-    return draws.added_to(one, stream, options, image_size).repeat()
+    return mixing.added_to(one, stream, options, image_size).repeat()
 
 
 def validation_batches(
@@ -136,9 +138,12 @@ def _decoded_or_blank(
 
 
 def _blank(like: dict[str, tf.TensorSpec]) -> tf.data.Dataset:
-    values = {"image": 128, "label": PADDING, "extent": 1, "number": -1}
+    values = {"image": 128, "label": PADDING}
     return tf.data.Dataset.from_tensors(
-        {key: tf.fill(spec.shape, tf.cast(values[key], spec.dtype)) for key, spec in like.items()}
+        {
+            key: tf.fill(spec.shape, tf.cast(values.get(key, 1), spec.dtype))
+            for key, spec in like.items()
+        }
     )
 
 

@@ -9,10 +9,9 @@ import tensorflow as tf
 from trainer.config import Input
 
 Batch = dict[str, tf.Tensor]
-"""`image` in uint8 and `label`, and in training any of:
+"""`image` in uint8 and `label`, and in training either or both of these sets:
 
-- `extent`, each crop's height and width within `image`, and `centres`, of the pixels to make
-- `flip`
+- `extent`, each crop's height and width within `image`; `centres`, of the pixels to make; `flip`
 - `blend`, the partner's share of every pixel, and `patch`, the top, left, bottom and right of a
   rectangle that is all the partner's
 """
@@ -28,11 +27,7 @@ class Augmented(NamedTuple):
 
 
 def augment(batch: Batch, options: Input) -> Augmented:
-    images = batch["image"]
-    if "extent" in batch:
-        images = _resized(batch, options.resize_method)
-    elif options.flip and "flip" in batch:
-        images = tf.where(batch["flip"][:, None, None, None], tf.reverse(images, [2]), images)
+    images = _resized(batch, options.resize_method) if "extent" in batch else batch["image"]
     pixels = tf.cast(images, tf.float32)
     return _mixed(pixels, batch) if "blend" in batch else Augmented(pixels)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import numpy as np
 import tensorflow as tf
 
 from trainer.config import Input
@@ -32,10 +33,16 @@ def _random_crop(sample: Sample, position: tf.Tensor, seed: int, options: Input)
     return decode(sample["encoded"], lambda shape: random_window(shape, crop_seed, options, boxes))
 
 
+def _is_flipped(position: tf.Tensor, seed: int, options: Input) -> tf.Tensor:
+    return tf.random.stateless_uniform([], seed_for(seed, Draw.FLIP, position)) < options.flip / 2
+
+
 def training_image(
     sample: Sample, position: tf.Tensor, seed: int, size: int, options: Input
 ) -> Batch:
-    return {"image": resize(_random_crop(sample, position, seed, options), size, options)}
+    image = resize(_random_crop(sample, position, seed, options), size, options)
+    flip = _is_flipped(position, seed, options)
+    return {"image": tf.cond(flip, lambda: tf.reverse(image, [1]), lambda: image)}
 
 
 def canvas_side(options: Input) -> int:
@@ -46,7 +53,7 @@ def canvas_side(options: Input) -> int:
 def training_crop(
     sample: Sample, position: tf.Tensor, seed: int, size: int, options: Input
 ) -> Batch:
-    """The crop in the corner of a canvas, for the device to resize.
+    """The crop in the corner of a canvas, for the device to resize and flip.
 
     A crop too large for the canvas is resized here, and the device then leaves it as it is.
     """
@@ -59,6 +66,9 @@ def training_crop(
     return {
         "image": tf.reshape(rows, [side, side, 3]),
         "extent": tf.cast([height, width], tf.float32),
+        "flip": _is_flipped(position, seed, options),
+        # Its length tells the compiled step what size to make.
+        "centres": tf.constant(np.arange(size) + 0.5, tf.float32),
     }
 
 

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import json
 import os
 import re
+import socket
 
 from trainer.errors import UsageError
 from trainer.runtime.platforms import sagemaker_tf_config
@@ -70,3 +72,12 @@ def _parse(text: str) -> Cluster:
         if role == task.get("type") and str(index) == str(task.get("index")):
             return Cluster(addresses, position)
     raise ValueError(f"the task {json.dumps(task)} is not in the cluster")
+
+
+def loopback_cluster(count: int) -> list[dict[str, str]]:
+    """The environment for each of that many workers on this machine."""
+    with contextlib.ExitStack() as stack:
+        ports = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
+        cluster = {"worker": [f"127.0.0.1:{port.getsockname()[1]}" for port in ports]}
+    tasks = ({"type": "worker", "index": index} for index in range(count))
+    return [{"TF_CONFIG": json.dumps({"cluster": cluster, "task": task})} for task in tasks]

@@ -1,4 +1,4 @@
-"""The random choices that the device carries out: flips, MixUp and CutMix.
+"""The random choices of MixUp and CutMix, which the device carries out.
 
 They are drawn for a whole step at once, so a row gets the same ones on any number of workers.
 """
@@ -15,25 +15,16 @@ from trainer.pipeline.order import Draw, Stream, seed_for
 def added_to(
     batches: tf.data.Dataset, stream: Stream, options: Input, size: int
 ) -> tf.data.Dataset:
+    if not (options.mixup_alpha or options.cutmix_alpha):
+        return batches
+
     def of_step(step: tf.Tensor) -> Batch:
-        flips = tf.random.stateless_uniform(
-            [stream.batch_size], seed_for(stream.seed, Draw.FLIP, step)
-        )
-        drawn = {"flip": (flips < 0.5) & options.flip}
-        if options.mixup_alpha or options.cutmix_alpha:
-            drawn |= _mixes(stream, step, options, size)
+        drawn = _mixes(stream, step, options, size)
         return {key: value[stream.rows.start : stream.rows.stop] for key, value in drawn.items()}
 
-    def join(batch: Batch, drawn: Batch) -> Batch:
-        if "extent" in batch:
-            # Its length tells the compiled step what size to make.
-            centres = (tf.range(size, dtype=tf.float32) + 0.5)[None]
-            drawn = drawn | {"centres": centres}
-        return batch | drawn
-
-    steps = tf.data.Dataset.counter(stream.first_step).map(of_step)
     rows = batches.element_spec["label"].shape[0]
-    return tf.data.Dataset.zip(batches, steps.rebatch(rows, drop_remainder=True)).map(join)
+    mixes = tf.data.Dataset.counter(stream.first_step).map(of_step).rebatch(rows, True)
+    return tf.data.Dataset.zip(batches, mixes).map(lambda batch, drawn: batch | drawn)
 
 
 def _mixes(stream: Stream, step: tf.Tensor, options: Input, size: int) -> Batch:

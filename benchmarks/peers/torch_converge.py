@@ -1,6 +1,7 @@
 """torchvision's ResNet-50 under the recipe of benchmarks/tiny_imagenet.gin. Prints its top-1."""
 
 import argparse
+import json
 import math
 import sys
 from pathlib import Path
@@ -61,4 +62,4 @@ if __name__ == "__main__":
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     torch.manual_seed(arguments.seed)
-    print(train(arguments.tiny_imagenet))
+    print(json.dumps({"top_1": train(arguments.tiny_imagenet)}))

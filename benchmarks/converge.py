@@ -1,0 +1,84 @@
+"""Training runs on ten classes of Tiny ImageNet. Finished runs in OUTPUT are not repeated.
+
+python -m benchmarks.converge {torchvision,arrangements,recipes} TINY_IMAGENET OUTPUT
+"""
+
+import argparse
+from pathlib import Path
+
+from benchmarks.interleave import apart, peer, result_of, start
+from trainer.runtime.cluster import loopback_cluster
+
+RECIPE = "benchmarks/tiny_imagenet.gin"
+SMALL = ["Model.builder = @benchmarks.networks.small", "Input.image_size = 32"]
+# Without XLA, half precision is very slow on a CPU.
+ARRANGEMENTS = {
+    "float32": [],
+    "float32, another seed": ["Recipe.seed = 1"],
+    "mixed_float16": ["Runtime.precision = 'mixed_float16'", "Runtime.xla = True"],
+    "mixed_bfloat16": ["Runtime.precision = 'mixed_bfloat16'", "Runtime.xla = True"],
+    "two replicas": ["Runtime.num_devices = 2"],
+    "two workers": [],
+}
+SHORTENED = [
+    "Model.name = 'resnet18'",
+    "Input.image_size = 32",
+    "Recipe.epochs = 5",
+    "Recipe.warmup_epochs = 1",
+    "Recipe.batch_size = 100",
+    "Run.eval_every_epochs = 5",
+]
+RECIPES = {
+    "tpu_2018": [],
+    "gpu_2018": [],
+    "cosine": [],
+    "lars": [],
+    "fast": ["Input.start_image_size = 24", "Input.eval_image_size = 40"],
+}
+
+
+def train(data: Path, run: Path, gin_file: str, bindings: list[str], workers: int = 1) -> None:
+    flags = [f"--data_dir={data}", f"--model_dir={run}", f"--gin_file={gin_file}"]
+    flags += [f"--gin_param={binding}" for binding in bindings]
+    environments = loopback_cluster(workers) if workers > 1 else [{}]
+    started = [start("-m", "trainer", "train", "--json", *flags, **env) for env in environments]
+    summary, *_ = map(result_of, started)
+    plain = summary["plain_top_1"]
+    label = "" if plain is None else f" ({summary['evaluation']}; plain {plain:.1%})"
+    print(f"{run.name}: top-1 {summary['top_1']:.1%}{label}", flush=True)
+
+
+def against_torchvision(data: Path, output: Path, seeds: list[int]) -> None:
+    for seed in seeds:
+        train(data, output / f"ours, seed {seed}", RECIPE, [f"Recipe.seed = {seed}"])
+        top_1 = peer("torch_converge.py", data, "--seed", seed)["top_1"]
+        print(f"torchvision, seed {seed}: top-1 {top_1:.1%}", flush=True)
+
+
+def arrangements(data: Path, output: Path) -> None:
+    for name, bindings in ARRANGEMENTS.items():
+        train(data, output / name, RECIPE, SMALL + bindings, 2 if name == "two workers" else 1)
+    runs = [output / name for name in ARRANGEMENTS]
+    flags = ("--target=0.4", f"--output={output / 'report'}", "--json")
+    print(apart("-m", "trainer", "report", *runs, *flags)["html"])
+
+
+def recipes(data: Path, output: Path) -> None:
+    shards = output / "shards"  # These carry the boxes that gpu_2018 crops around.
+    apart("-m", "trainer", "prepare", data, shards, "--json")
+    for name, bindings in RECIPES.items():
+        train(shards, output / name, f"recipes/{name}.gin", SHORTENED + bindings)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("study", choices=["torchvision", "arrangements", "recipes"])
+    parser.add_argument("tiny_imagenet", type=Path)
+    parser.add_argument("output", type=Path)
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0], help="against torchvision")
+    arguments = parser.parse_args()
+    paths = arguments.tiny_imagenet.resolve(), arguments.output.resolve()
+    if arguments.study == "torchvision":
+        against_torchvision(*paths, arguments.seeds)
+    else:
+        {"arrangements": arrangements, "recipes": recipes}[arguments.study](*paths)

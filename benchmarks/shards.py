@@ -1,0 +1,34 @@
+"""Shards made by repeating a few JPEGs."""
+
+import random
+from pathlib import Path
+
+from trainer.datasets.image_set import CLASSIC_KEYS, RecordSplit
+from trainer.datasets.tfrecord import frame, serialise_example
+
+# More records than either side's shuffle buffer holds, so that both keep reading.
+SHARDS, RECORDS_PER_SHARD, CLASSES = 16, 800, 10
+
+
+def read_jpegs(folder: Path) -> list[bytes]:
+    jpegs = [path.read_bytes() for path in sorted(folder.rglob("*.JPEG"))[:2000]]
+    if not jpegs:
+        raise SystemExit(f"There is no *.JPEG in or below {folder}.")
+    return jpegs
+
+
+def write_shards(jpegs: list[bytes], folder: Path) -> RecordSplit:
+    records = [
+        frame(
+            serialise_example({CLASSIC_KEYS.image: [jpeg], CLASSIC_KEYS.label: [1 + n % CLASSES]})
+        )
+        for n, jpeg in enumerate(jpegs)
+    ]
+    names = [f"train-{shard:05}-of-{SHARDS:05}" for shard in range(SHARDS)]
+    folder.mkdir(exist_ok=True)
+    for name in names:
+        chosen = random.Random(name).choices(records, k=RECORDS_PER_SHARD)
+        (folder / name).write_bytes(b"".join(chosen))
+    (folder / "validation-00000-of-00001").write_bytes(b"".join(records[:16]))
+    labels = list(range(-1, CLASSES))
+    return RecordSplit(str(folder), names, [RECORDS_PER_SHARD] * SHARDS, CLASSIC_KEYS, labels)

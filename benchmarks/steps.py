@@ -1,0 +1,47 @@
+"""Our ResNet-50 step and Model Garden's, each on its own."""
+
+from collections.abc import Callable
+from typing import Any
+
+from trainer.config import Config
+
+
+def training_step(config: Config) -> tuple[Any, ...]:
+    """The step that `train` runs, with its state, devices and batch layout."""
+    from trainer.runtime.cluster import Cluster
+    from trainer.runtime.devices import Devices
+    from trainer.training.plan import BatchLayout
+    from trainer.training.state import TrainState
+    from trainer.training.step import TrainStep
+    from trainer.training.timeline import Timeline
+
+    devices, layout = (
+        Devices(config.runtime, Cluster()),
+        BatchLayout(1, 1, config.recipe.batch_size),
+    )
+    state = TrainState(config, devices, 1000)
+    step = TrainStep(config, devices, state, layout, Timeline(config.recipe, 1000))
+    return step, state, devices, layout
+
+
+def garden_step() -> Callable[[Any, Any], None]:
+    """From images and labels, with weight decay in the loss as Model Garden has it."""
+    import tensorflow as tf
+    import tf_keras as keras
+    from official.vision.modeling import classification_model
+    from official.vision.modeling.backbones import resnet
+
+    decay = keras.regularizers.l2(5e-5)
+    backbone = resnet.ResNet(50, kernel_regularizer=decay)
+    model = classification_model.ClassificationModel(backbone, 1000, kernel_regularizer=decay)
+    optimizer = keras.optimizers.legacy.SGD(0.001, 0.9, nesterov=True)
+    optimizer._create_all_weights(model.trainable_variables)
+
+    def step(images: tf.Tensor, labels: tf.Tensor) -> None:
+        with tf.GradientTape() as tape:
+            logits = model(images, training=True)
+            losses = tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits)
+            loss = tf.reduce_mean(losses) + tf.add_n(model.losses)
+        optimizer.minimize(loss, model.trainable_variables, tape=tape)
+
+    return step

@@ -1,0 +1,75 @@
+"""Ten steps of our ResNet-50 and of torchvision's, from the same weights and batches.
+
+torchvision in float64 is the reference, and its own float32 shows how large rounding is.
+
+python -m benchmarks.ten_steps DATA_DIR
+"""
+
+import argparse
+import tempfile
+from pathlib import Path
+
+import numpy as np
+from safetensors.numpy import load_file, save_file
+
+import trainer
+from benchmarks.interleave import peer
+from benchmarks.steps import training_step
+from trainer.datasets.discovery import discover, open_images
+from trainer.datasets.source import Request
+from trainer.models.torch_format import to_torch
+
+STEPS, BATCH, SIZE, RATE = 10, 32, 64, 0.0125
+GROUPS = {
+    "weights": (".weight", ".bias"),
+    "running means": (".running_mean",),
+    "running variances": (".running_var",),
+}
+Tensors = dict[str, np.ndarray]
+
+
+def ours(data_dir: str, folder: Path) -> tuple[list[float], Tensors, Tensors]:
+    bindings = [f"Recipe.learning_rate = {RATE * 256 / BATCH}", f"Recipe.batch_size = {BATCH}"]
+    config = trainer.load_config([], [*bindings, "Recipe.warmup_epochs = 0"])
+    config = config.updated({"Input.image_size": SIZE})
+    from trainer.training.feed import Feed
+
+    step, state, devices, layout = training_step(config)
+    split = open_images(discover(data_dir), Request()).in_place("train")
+    feed = Feed(config, devices, split, layout)
+
+    def in_torch_layout() -> Tensors:
+        return to_torch("resnet50", {k.removeprefix("model/"): v for k, v in state.read().items()})
+
+    start, batches = in_torch_layout(), feed.start(0, SIZE)
+    drawn = [next(batches) for _ in range(STEPS)]
+    save_file(start, folder / "start.safetensors")
+    stacked = {key: np.stack([batch[key] for batch in drawn]) for key in drawn[0]}
+    save_file(stacked, folder / "batches.safetensors")
+    batches = feed.start(0, SIZE)
+    losses = [step.run(batches, 1).sums[0] / BATCH for _ in range(STEPS)]
+    return losses, start, in_torch_layout()
+
+
+def flat(tensors: Tensors, endings: tuple[str, ...]) -> np.ndarray:
+    return np.concatenate([v.ravel() for k, v in sorted(tensors.items()) if k.endswith(endings)])
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data_dir")
+    with tempfile.TemporaryDirectory() as scratch:
+        our_losses, start, our_end = ours(parser.parse_args().data_dir, Path(scratch))
+        losses = peer("torch_steps.py", scratch, RATE)
+        ends = {dtype: load_file(Path(scratch, f"{dtype}.safetensors")) for dtype in losses}
+    exact_losses, exact = np.array(losses["torch.float64"]), ends["torch.float64"]
+    print(f"The reference's loss goes from {exact_losses[0]:.4f} to {exact_losses[-1]:.4f}.")
+    for name, own_losses, end in (
+        ("ours", our_losses, our_end),
+        ("torchvision in float32", losses["torch.float32"], ends["torch.float32"]),
+    ):
+        print(f"{name}: the loss is off by at most {np.abs(own_losses - exact_losses).max():.1e}")
+        for group, endings in GROUPS.items():
+            before, wanted, found = (flat(tensors, endings) for tensors in (start, exact, end))
+            error = np.linalg.norm(found - wanted) / np.linalg.norm(wanted - before)
+            print(f"  {group} are off by {error:.1e} of how far they moved")
