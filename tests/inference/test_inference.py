@@ -28,7 +28,9 @@ print(json.dumps({k: v.numpy().astype(str if v.dtype == tf.string else float).to
 
 
 @pytest.fixture
-def command(capsys):
+def command(capsys, monkeypatch):
+    monkeypatch.setenv("TPU_LOAD_LIBRARY", "0")  # The commands set it; this restores it.
+
     def run(*words, code=0):
         assert main([*map(str, words), "--json"]) == code, capsys.readouterr()
         return json.loads(capsys.readouterr().out)
@@ -69,7 +71,9 @@ def test_weights_predict_and_evaluate_as_pytorch_would(weights, tmp_path, comman
 def test_fine_tuning_keeps_the_body_and_the_export_loads_again(weights, folders, tmp_path, command):
     run, exported = tmp_path / "run", tmp_path / "exported"
     short = flags(["Recipe.batch_size=24", "Recipe.epochs=1", "Input.image_size=32"])
-    train = ["train", "--gin_file", "finetune.gin", "--weights", weights, *short]
+    headless = tmp_path / "body.safetensors"
+    save_file({k: v for k, v in load_file(weights).items() if not k.startswith("fc.")}, headless)
+    train = ["train", "--gin_file", "finetune.gin", "--weights", headless, *short]
     summary = command(*train, "--data_dir", folders, "--model_dir", run)
     start, original = runs.tensors(run, 0), load_file(weights)
     for ours, theirs in (("kernel", "conv2.weight"), ("moving_variance", "bn2.running_var")):
@@ -78,7 +82,13 @@ def test_fine_tuning_keeps_the_body_and_the_export_loads_again(weights, folders,
         expected = expected.swapaxes(0, 1) if expected.ndim == 4 else expected
         np.testing.assert_array_equal(start[f"model/layer4.1.{layer}/{ours}"], expected)
     assert start["model/fc/kernel"].shape == (512, 3)
+    headless.unlink()
     assert command(*train, "--data_dir", folders, "--model_dir", run) == summary
+
+    refused = command("evaluate", "--model_dir", run, "--gin_param=Model.blur=True", code=2)
+    assert "trained with Model.blur = False" in refused["error"]
+    larger = command("evaluate", "--model_dir", run, "--gin_param=Input.image_size=40")
+    assert (larger["evaluation"], larger["plain_top_1"]) == ("at 40 px", summary["top_1"])
 
     result = command("export", "--gin_file", run / "operative_config.gin", "--output", exported)
     in_torch = load_file(result["safetensors"])
@@ -193,7 +203,10 @@ def test_predict_names_a_damaged_file_goes_on_and_ignores_exif(folders, tmp_path
 def test_mistakes_are_refused_before_any_work(weights, folders, tmp_path, command):
     kept = data.write(tmp_path / "full/kept.txt", b"mine")
     for words, message in [
-        (["export", "--weights", weights, "--output", kept.parent], "is not empty"),
+        (["export", "--weights", weights, "--output", kept.parent], "is not an empty folder"),
+        (["export", "--weights", weights, "--output", kept], "is not an empty folder"),
+        (["evaluate", "--weights", weights, "--predictions", kept], "holds something else"),
+        (["evaluate", "--weights", weights, "--predictions=x", "--per_class=x"], "the same file"),
         (["export", "--output", tmp_path / "new"], "No model was named"),
         (["predict", "--weights", weights, "--model_dir", tmp_path, folders], "only one of them"),
         (["predict", "--weights", weights, tmp_path / "absent.jpg"], "no file or folder"),
@@ -203,3 +216,32 @@ def test_mistakes_are_refused_before_any_work(weights, folders, tmp_path, comman
     ]:
         assert message in command(*words, code=2)["error"]
     assert kept.read_bytes() == b"mine"
+    assert not (tmp_path / "new").exists()
+
+
+def test_weights_without_names_take_the_datas_only_if_the_order_is_sure(tmp_path, command):
+    tensors = torch_style.state_dict(classes=3)
+    tensors["fc.bias"][2] = 1000
+    save_file(tensors, tmp_path / "own.safetensors")
+    words = [
+        "evaluate",
+        "--weights",
+        tmp_path / "own.safetensors",
+        "--gin_param=Input.image_size=32",
+    ]
+    samples = {"val": [(data.solid([0, 0, 0]), label) for label in (0, 1, 2, 2)]}
+    sure = data.write_folders(tmp_path / "sure", samples, ["ant", "bee", "cat"])
+    assert command(*words, "--data_dir", sure)["top_1"] == 0.5
+    unsure = data.write_folders(tmp_path / "unsure", samples, ["1", "2", "10"])
+    assert "label_names" in command(*words, "--data_dir", unsure, code=2)["error"]
+
+
+def test_workers_with_different_weights_are_refused(folders, tmp_path, processes):
+    bindings = []
+    for seed in range(2):
+        save_file(torch_style.state_dict(3, seed), tmp_path / f"{seed}.safetensors")
+        bindings.append(
+            [f"Model.weights = '{tmp_path}/{seed}.safetensors'", f"Input.data_dir = '{folders}'"]
+        )
+    for worker in processes.workers(*bindings, command="evaluate"):
+        assert "the weights is" in worker.result(2)["error"]

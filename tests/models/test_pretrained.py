@@ -117,6 +117,7 @@ def test_only_a_name_goes_to_hugging_face_and_only_for_safetensors(tmp_path, ten
     monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot_download)
     monkeypatch.chdir(tmp_path)
     (tmp_path / "runs").mkdir()
+    (tmp_path / "timm").mkdir()
     for path in ("runs/mistyped", "absent/model.safetensors", "word", "a/b/c"):
         with pytest.raises(UsageError, match="There is no file"):
             pretrained.load(path)

@@ -105,3 +105,26 @@ def test_malformed_tf_config(monkeypatch, text, message):
     monkeypatch.setenv("TF_CONFIG", text)
     with pytest.raises(UsageError, match=f"TF_CONFIG is malformed: .*{message}"):
         read_cluster()
+
+
+def test_what_follows_from_xla():
+    assert [choose(Runtime(), kind, ALONE).resize_on for kind in (CPU, V100S, TPU)] == [
+        "host",
+        "device",
+        "host",
+    ]
+    shared = [
+        choose(Runtime(), kind, ALONE, cross_replica_batch_norm=True) for kind in (V100S, A10G, TPU)
+    ]
+    assert [(one.xla, one.resize_on) for one in shared] == [
+        (False, "host"),
+        (True, "device"),
+        (True, "host"),
+    ]
+
+
+def test_nccl_sends_float16_but_not_bfloat16():
+    half = Runtime(half_precision_all_reduce=True)
+    assert choose(half, V100S, PAIR).all_reduce == "nccl"
+    with pytest.raises(UsageError, match="cannot send bfloat16"):
+        choose(half, A10G, PAIR)

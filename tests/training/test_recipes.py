@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 import trainer
 from tests.support import by_hand, runs
 from tests.support.rig import Rig
+from trainer.cli.main import main
 from trainer.config import Config, Input, Recipe
 from trainer.errors import Stopped, UsageError
 from trainer.pipeline import batches
@@ -152,6 +153,17 @@ def test_the_moving_average_equals_numpy_and_is_reported_beside_the_plain_figure
     for bindings, key in (([], "validation"), (["Recipe.ema_decay = 0"], "plain_validation")):
         config = trainer.load_config([], [f"Run.model_dir = '{tmp_path}'", *bindings])
         assert trainer.evaluate(config)["loss"] == pytest.approx(last[key]["loss"])
+
+
+def test_averaging_can_be_changed_and_a_label_stays_with_its_figure(folders, tmp_path):
+    changed = {"Run.allow_changes": True, "Recipe.epochs": 2}
+    runs.train(folders, tmp_path, {"Recipe.epochs": 1})
+    averaged = runs.train(folders, tmp_path, changed | {"Recipe.ema_decay": 0.5})
+    not_rescored = runs.train(folders, tmp_path, changed)
+    assert averaged["evaluation"] == not_rescored["evaluation"] == "averaged weights"
+    assert [epoch["evaluation"] for epoch in runs.history(tmp_path)] == [None, "averaged weights"]
+    assert main(["report", str(tmp_path), "--output", str(tmp_path / "report")]) == 0
+    assert "(averaged weights; plain" in (tmp_path / "report/report.md").read_text()
 
 
 def test_a_mixed_image_is_scored_against_both_labels():

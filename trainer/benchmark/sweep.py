@@ -14,6 +14,7 @@ from trainer.config import Config, operative
 from trainer.datasets.discovery import discover, open_images
 from trainer.datasets.source import Request
 from trainer.errors import UsageError, some_of
+from trainer.models import pretrained
 from trainer.monitor import Monitor
 from trainer.records.benchmark import BenchmarkFile, Cell, Method, Result
 from trainer.runtime import machine
@@ -26,6 +27,7 @@ _QUICK_SECONDS_IN_ALL = 45
 
 
 def benchmark(config: Config, output: str | None, monitor: Monitor) -> BenchmarkFile:
+    config = pretrained.model_of(config)
     wanted, options = cells.expand(config), config.benchmark
     check_data(config, wanted, monitor)
     method = Method(warmup_steps=options.warmup_steps, steps=options.steps, runs=options.runs)

@@ -15,6 +15,7 @@ from trainer.benchmark import cells, sweep
 from trainer.benchmark.runner import Task, run_cell
 from trainer.config import Benchmark, Config
 from trainer.errors import TrainerError, UsageError
+from trainer.models import pretrained
 from trainer.monitor import Monitor
 from trainer.records.benchmark import Method, Result
 from trainer.runtime import machine
@@ -155,6 +156,7 @@ class Search:
 
 
 def tune(config: Config, output: str, minutes: float, monitor: Monitor) -> dict[str, Any]:
+    config = pretrained.model_of(config)
     [cell] = cells.expand(dataclasses.replace(config, benchmark=Benchmark(data=("real",))))
     sweep.check_data(config, [cell], monitor)
     output = storage.absolute(output)

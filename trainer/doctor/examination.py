@@ -14,6 +14,7 @@ from trainer.datasets import listing
 from trainer.datasets.discovery import check_readable_in_place, discover
 from trainer.datasets.source import SPLITS
 from trainer.errors import TrainerError, UsageError
+from trainer.models import pretrained
 from trainer.monitor import Monitor
 from trainer.runtime import health
 from trainer.runtime.cluster import read_cluster
@@ -36,6 +37,8 @@ def examine(config: Config, monitor: Monitor) -> list[Check]:
         checks.append(_attempt("data", lambda: _data(config.input)))
     else:
         checks.append(Check("data", "warning", "Not checked.", "Pass --data_dir."))
+    if weights := config.model.weights:
+        checks.append(_attempt("weights", lambda: f"A {pretrained.load(weights, True).name}."))
     if config.run.model_dir:
         folder = storage.absolute(config.run.model_dir)
         checks.append(output := _attempt("output", lambda: _output(folder)))
@@ -101,7 +104,8 @@ def _output(folder: str) -> str:
 
 
 def _on_devices(config: Config, alone: bool) -> Iterator[Check]:
-    settings = {key: value for key, value in config.chosen().items() if key.startswith("Runtime.")}
+    of_devices = ("Runtime.", "Model.cross_replica_batch_norm")
+    settings = {key: value for key, value in config.chosen().items() if key.startswith(of_devices)}
     environment = dict(os.environ)
     if alone:  # The peers have been reported already.
         environment |= {"TF_CONFIG": "{}"}

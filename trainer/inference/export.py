@@ -15,6 +15,7 @@ from trainer.errors import UsageError
 from trainer.models import pretrained
 from trainer.models.blueprint import WITHOUT_BOTTLENECKS
 from trainer.models.torch_format import to_torch
+from trainer.runtime import process
 from trainer.training import trained_model
 from trainer.training.plan import evaluation_label
 
@@ -24,11 +25,13 @@ _GRAPH = "saved_model.pb"
 def export(config: Config, output: str) -> dict[str, Any]:
     output = storage.absolute(output)
     store = storage.store_for(output)
-    storage.check_writable(storage.join(output, _GRAPH))
-    if store.entries(output):
-        raise UsageError(f"{output} is not empty. Export to a new folder, or empty this one.")
+    if store.entries(output) if store.is_dir(output) else store.exists(output):
+        raise UsageError(f"{output} is not an empty folder. Export to a new one.")
+    process.leave_tpu_chips_alone()  # A run may be training on them.
     trained = trained_model.locate(config)
     config = trained.config
+    # Beside it: TensorFlow Serving would take an empty folder for a new version.
+    storage.check_writable(storage.join(output, _GRAPH) if store.is_dir(output) else output)
 
     import tensorflow as tf
 
@@ -42,7 +45,7 @@ def export(config: Config, output: str) -> dict[str, Any]:
             tensors = to_torch(config.model.name, classifier.tensors)
             content = safetensors.numpy.save(tensors, pretrained.metadata(config, trained.classes))
             Path(scratch, pretrained.FILE_NAME).write_bytes(content)
-        # The graph comes last: a server that watches the folder takes it for the sign to load.
+        # The graph comes last, so that half an export cannot be loaded.
         files = [path for path in Path(scratch).rglob("*") if path.is_file()]
         for path in sorted(files, key=lambda path: path.name == _GRAPH):
             store.write(storage.join(output, os.path.relpath(path, scratch)), path.read_bytes())

@@ -6,14 +6,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from trainer import storage
-from trainer.config import Config
+from trainer.config import Config, Runtime
 from trainer.datasets import listing, samples
 from trainer.datasets.classes import readable_name
 from trainer.datasets.image_set import Item
 from trainer.errors import UsageError
 from trainer.monitor import Monitor
-from trainer.runtime import process
-from trainer.runtime.cluster import Cluster
+from trainer.runtime import machine, process
 from trainer.training import trained_model
 from trainer.training.plan import evaluation_label
 
@@ -23,16 +22,19 @@ _BATCH = 32
 def predict(config: Config, paths: Sequence[str], top: int, monitor: Monitor) -> dict[str, Any]:
     """An image that cannot be read is named among the `problems`, and the others go on."""
     files = [file for path in paths for file in _images_at(path)]
+    process.leave_tpu_chips_alone()  # A run may be training on them.
     trained = trained_model.locate(config)
-    process.prepare_process(config.runtime.tpu)
 
     import tensorflow as tf
 
     from trainer.inference.classifier import Classifier
     from trainer.pipeline.diagnosis import why_undecodable
-    from trainer.runtime.devices import Devices
+    from trainer.runtime.devices import gpus_or_cpu
 
-    on_gpu = Devices(config.runtime, Cluster()).hardware.kind == "gpu"
+    # Without a GPU it uses the CPU, also in the GPU and TPU images.
+    asked = config.runtime.device
+    runtime = Runtime(device="cpu" if asked == "auto" and not machine.gpu_ids() else asked)
+    on_gpu = gpus_or_cpu(runtime).kind == "gpu"
     predictions, problems = [], []
     with (
         tf.device("GPU:0" if on_gpu else "CPU:0"),

@@ -29,7 +29,7 @@ _PICKLES = (".pt", ".pth", ".bin", ".pkl", ".ckpt", ".tar")
 _DTYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2", "I64": "<i8", "I32": "<i4"}
 # Short side to 256 with antialiasing, then the centre 224.
 _TORCHVISION = {"Input.eval_transform": "resize_first", "Input.resize_method": "bilinear"}
-_OF_ANY_USE = (*_TORCHVISION, "Input.mean", "Input.std")
+OF_ANY_USE = (*_TORCHVISION, "Input.mean", "Input.std")
 _OF_THE_HEAD = (
     "Input.image_size",
     "Input.eval_image_size",
@@ -44,6 +44,8 @@ class Pretrained:
     name: str
     variables: dict[str, np.ndarray]
     classes: list[str]
+    has_names: bool
+    """If not, the classes are numbered."""
     settings: dict[str, Any]
     """How its images are to be prepared."""
 
@@ -58,16 +60,24 @@ class Pretrained:
                     f"{self.source} holds a {self.name}, but {key} = {chosen[key]!r} is bound. "
                     f"Set {key} = {value!r}, or leave out the gin file that binds it."
                 )
-        keys = _OF_ANY_USE if new_head else _OF_ANY_USE + _OF_THE_HEAD
+        keys = OF_ANY_USE if new_head else OF_ANY_USE + _OF_THE_HEAD
         own = {key: value for key, value in self.settings.items() if key in keys}
         return config.updated(fixed | own | chosen)
 
 
 def metadata(config: Config, classes: list[str]) -> dict[str, str]:
     """What `export` stores beside the tensors, for `load` to find."""
-    settings = {key: config.settings()[key] for key in _OF_ANY_USE + _OF_THE_HEAD}
+    settings = {key: config.settings()[key] for key in OF_ANY_USE + _OF_THE_HEAD}
     described = {"format_version": _FORMAT_VERSION, "classes": classes, "settings": settings}
     return {"format": "pt", _METADATA_KEY: json.dumps(described)}
+
+
+def model_of(config: Config) -> Config:
+    """For timing: the model and preprocessing that `--weights` implies, without the weights."""
+    if not config.model.weights:
+        return config
+    found = load(config.model.weights, new_head=True)
+    return found.configure(config, new_head=True).updated({"Model.weights": None})
 
 
 def canonical(source: str) -> str:
@@ -77,18 +87,20 @@ def canonical(source: str) -> str:
 
 def _is_hub_name(source: str) -> bool:
     # A mistyped path must not be sent to Hugging Face.
+    owner = source.partition("/")[0]
     like_a_path = source.endswith((".safetensors", *_PICKLES)) or os.path.exists(
-        source.partition("/")[0]
+        source if owner == "timm" else owner
     )
     return not like_a_path and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source) is not None
 
 
-def load(source: str) -> Pretrained:
+def load(source: str, new_head: bool = False) -> Pretrained:
+    """With `new_head`, it need have none, and has no classes."""
     source = canonical(source)
     path, card_path = _download(source) if _is_hub_name(source) else _files_at(source)
     content = storage.read_bytes(path)
-    name, variables = from_torch(_read_tensors(content, source), source)
-    count = len(variables["fc/bias"])
+    name, variables = from_torch(_read_tensors(content, source), source, not new_head)
+    count = len(variables.get("fc/bias", ()))
     try:
         header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
         if ours := (header.get("__metadata__") or {}).get(_METADATA_KEY):
@@ -96,14 +108,15 @@ def load(source: str) -> Pretrained:
         else:
             card = json.loads(storage.read_bytes(card_path)) if card_path else {}
             classes, settings = _from_timm(card, name, source)
-        classes = classes or (imagenet_classes() if count == 1000 else list(map(str, range(count))))
-        if len(classes) != count:
+        classes = [] if new_head else classes or imagenet_classes() * (count == 1000)
+        if classes and len(classes) != count:
             raise ValueError(f"it names {len(classes):,} classes for {count:,} outputs")
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise UsageError(
             f"The description that comes with {source} is damaged ({error}). Fetch it again."
         ) from None
-    return Pretrained(source, name, variables, classes, _TORCHVISION | settings)
+    names = classes or list(map(str, range(count)))
+    return Pretrained(source, name, variables, names, bool(classes), _TORCHVISION | settings)
 
 
 def _from_export(described: Mapping[str, Any], source: str) -> tuple[list[str], dict[str, Any]]:

@@ -40,7 +40,9 @@ def _tensors(name: str, num_classes: int) -> Iterator[_Tensor]:
     yield _Tensor("fc.bias", "fc/bias", (num_classes,))
 
 
-def from_torch(stored: Mapping[str, np.ndarray], source: str) -> tuple[str, dict[str, np.ndarray]]:
+def from_torch(
+    stored: Mapping[str, np.ndarray], source: str, with_head: bool = True
+) -> tuple[str, dict[str, np.ndarray]]:
     """Which ResNet this is, and its variables. Refuses unless every tensor has its place."""
     # DistributedDataParallel and torch.compile add these prefixes.
     stored = {re.sub(r"^((module|_orig_mod)\.)+", "", key): value for key, value in stored.items()}
@@ -50,6 +52,9 @@ def from_torch(stored: Mapping[str, np.ndarray], source: str) -> tuple[str, dict
         key=lambda name: len(stored.keys() ^ {t.theirs for t in _tensors(name, num_classes)}),
     )
     wanted = list(_tensors(name, num_classes))
+    if not with_head:
+        wanted = [tensor for tensor in wanted if not tensor.theirs.startswith("fc.")]
+        stored = {key: value for key, value in stored.items() if not key.startswith("fc.")}
     if stored.keys().isdisjoint(tensor.theirs for tensor in wanted):
         raise UsageError(
             f"{source} does not hold a ResNet as torchvision and timm name it: its tensors are "

@@ -80,7 +80,7 @@ def _keys_cubic(distance: tf.Tensor) -> tf.Tensor:
 
 
 def _mixed(pixels: tf.Tensor, batch: Batch) -> Augmented:
-    """Neighbouring rows are partners, so the pairs are the same however a batch is split."""
+    """Neighbouring rows are partners, so the pairs are the same in passes of any even size."""
     rows, size = pixels.shape[:2]
     partners = [min(row ^ 1, rows - 1) for row in range(rows)]
     partner_labels = tf.gather(batch["label"], partners)

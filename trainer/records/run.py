@@ -62,6 +62,7 @@ class Epoch(Clock):
     skipped_steps: int
     train: Scores | None
     validation: Scores | None
+    evaluation: str | None = None
     plain_validation: Scores | None = None
 
 

@@ -12,6 +12,7 @@ from trainer.report.sources import Run
 
 NOT_REACHED = "not reached"
 _RUN = Column("run", "Run", "{!s}")
+_EVALUATION = Column("evaluation", "Evaluation", "{!s}")
 _COSTS = [
     Column("epoch", "Epochs", "{:.4g}"),
     Column("train_hours", "Training hours", "{:,.2f}"),
@@ -37,25 +38,30 @@ def _curve(run: Run) -> list[dict[str, Any]]:
     return [
         {"run": run.name, "top_1": e.validation.top_1, "top_5": e.validation.top_5}
         | {"plain_top_1": e.plain_validation and e.plain_validation.top_1}
+        | {"evaluation": e.evaluation}
         | _costs(run, e)
         for e in run.epochs
         if e.validation
     ]
 
 
+def _labelled(name: str, curve: list[dict[str, Any]]) -> str:
+    return f"{name} (not a plain evaluation)" if any(p["evaluation"] for p in curve) else name
+
+
 def section(runs: list[Run], target: float, published: list[dict[str, Any]]) -> Section:
     curves = {run.name: _curve(run) for run in runs}
     to_target, findings = [], []
-    for run, (name, curve) in zip(runs, curves.items(), strict=True):
+    for name, curve in curves.items():
         reached = next((point for point in curve if point["top_1"] >= target), None)
         to_target.append(reached or {"run": name} | {c.key: NOT_REACHED for c in _COSTS})
-        findings.append(_finding(run, curve, reached, target))
+        findings.append(_finding(name, curve, reached, target))
 
     def chart(key: str, title: str, axis: str) -> Chart:
         def points(rows: list[dict[str, Any]]) -> list[tuple[float, float]]:
             return [(row[key], 100 * row["top_1"]) for row in rows if row[key] is not None]
 
-        series = [Series(name, points(curve)) for name, curve in curves.items()]
+        series = [Series(_labelled(name, curve), points(curve)) for name, curve in curves.items()]
         for machine in dict.fromkeys(row["machine"] for row in published):
             rows = [row for row in published if row["machine"] == machine]
             series.append(Series(f"{machine}, published", points(rows), joined=False))
@@ -72,7 +78,7 @@ def section(runs: list[Run], target: float, published: list[dict[str, Any]]) -> 
         Table(
             "to_target",
             f"To {target:.1%} top-1",
-            [_RUN, *_COSTS],
+            [_RUN, _EVALUATION, *_COSTS],
             to_target,
             "Training time is the steps alone. Billed time adds start-up, compiling, evaluation "
             "and saving.",
@@ -82,7 +88,7 @@ def section(runs: list[Run], target: float, published: list[dict[str, Any]]) -> 
         Table(
             "by_epoch",
             "Every evaluation",
-            [_RUN, *top, *_COSTS],
+            [_RUN, _EVALUATION, *top, *_COSTS],
             [p for c in curves.values() for p in c],
         ),
     ]
@@ -90,15 +96,14 @@ def section(runs: list[Run], target: float, published: list[dict[str, Any]]) -> 
 
 
 def _finding(
-    run: Run, curve: list[dict[str, Any]], reached: dict[str, Any] | None, target: float
+    name: str, curve: list[dict[str, Any]], reached: dict[str, Any] | None, target: float
 ) -> str:
-    name = run.name
     if not curve:
         return f"{name} has not been evaluated yet."
     peak = max(curve, key=lambda point: point["top_1"])
     best = f"its best was {peak['top_1']:.2%}"
     if peak["plain_top_1"] is not None:
-        best += f" ({run.summary.evaluation}; plain {peak['plain_top_1']:.2%})"
+        best += f" ({peak['evaluation']}; plain {peak['plain_top_1']:.2%})"
     if reached is None:
         return f"{name} has not reached {target:.1%} top-1; {best}."
     hours = reached["billed_hours"]
@@ -118,7 +123,7 @@ def _overview(runs: list[Run], top: list[Column]) -> Table:
         Column("replicas", "Replicas"),
         Column("data", "Data"),
         *top,
-        Column("evaluation", "Evaluation"),
+        _EVALUATION,
         Column("eval_images", "Images scored", "{:,}"),
         Column("images_per_second", "Images/s", "{:,.1f}"),
         Column("notes", "Notes"),

@@ -118,8 +118,8 @@ def _xla(runtime: Runtime, hardware: Hardware, strategy: str, forward_communicat
 def _check_half_precision_all_reduce(strategy: str, precision: str, all_reduce: str | None) -> None:
     if precision == "float32" or strategy == "central_storage":
         obstacle = "float32" if precision == "float32" else "the central_storage strategy"
-    elif (strategy, precision, all_reduce) == ("mirrored", "mixed_bfloat16", "nccl"):
-        obstacle = "mixed_bfloat16 on one machine, where TensorFlow's NCCL operation lacks bfloat16"
+    elif (precision, all_reduce) == ("mixed_bfloat16", "nccl"):
+        obstacle = "mixed_bfloat16 and NCCL, through which TensorFlow cannot send bfloat16"
     else:
         return
     raise UsageError(

@@ -33,7 +33,7 @@ class Devices:
         self.cluster = cluster
         self._runtime = runtime
         self._tpu = Tpu(runtime) if runtime.device == "auto" and Tpu.is_present(runtime) else None
-        self.hardware = self._tpu.hardware if self._tpu else _gpus_or_cpu(runtime)
+        self.hardware = self._tpu.hardware if self._tpu else gpus_or_cpu(runtime)
         self.choices = choose(runtime, self.hardware, cluster, cross_replica_batch_norm)
         if runtime.gpu_threads:
             # So that launching kernels never queues behind decoding.
@@ -137,7 +137,7 @@ class Devices:
         return tf.distribute.experimental.CommunicationOptions(_BYTES_PER_PACK, implementation=kind)
 
 
-def _gpus_or_cpu(runtime: Runtime) -> Hardware:
+def gpus_or_cpu(runtime: Runtime) -> Hardware:
     # Set by the Dockerfile: whoever starts the GPU or the TPU image expects that hardware.
     expected = os.environ.get("RESNET_TRAINER_ACCELERATOR") if runtime.device == "auto" else None
     on_cpu = "To train on the CPU instead, set Runtime.device = 'cpu'."

@@ -47,13 +47,18 @@ def prepare_process(tpu: str | None = None) -> None:
                 "Runtime.tpu was known. Name the pod in the environment variable TPU_NAME instead."
             )
         # A pod's coordinator leaves the chips to the workers.
-        os.environ["TPU_LOAD_LIBRARY"] = "0"
-        os.environ.pop("NEXT_PLUGGABLE_DEVICE_USE_C_API", None)
-        os.environ.pop("TF_PLUGGABLE_DEVICE_LIBRARY_PATH", None)
+        leave_tpu_chips_alone()
     elif has_libtpu() and os.environ.get("TPU_LOAD_LIBRARY") != "0":
         library = importlib.import_module("libtpu").get_library_path()
         os.environ.setdefault("NEXT_PLUGGABLE_DEVICE_USE_C_API", "true")
         os.environ.setdefault("TF_PLUGGABLE_DEVICE_LIBRARY_PATH", library)
+
+
+def leave_tpu_chips_alone() -> None:
+    """Only one process can hold them."""
+    os.environ["TPU_LOAD_LIBRARY"] = "0"
+    os.environ.pop("NEXT_PLUGGABLE_DEVICE_USE_C_API", None)
+    os.environ.pop("TF_PLUGGABLE_DEVICE_LIBRARY_PATH", None)
 
 
 def load_nccl() -> None:

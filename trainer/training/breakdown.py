@@ -7,11 +7,15 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from trainer import storage
+from trainer.config import Run
 from trainer.datasets import samples
 from trainer.datasets.classes import readable_name
 from trainer.datasets.image_set import FileSplit, Split
 from trainer.errors import UsageError
 from trainer.storage.text import csv_text
+
+_OF_CLASSES = ["class", "name", "images", "top_1", "top_5"]
+_OF_IMAGES = ["file", "label", "predicted", "name", "probability", "top_logit", "rank_of_label"]
 
 
 class Prediction(NamedTuple):
@@ -25,6 +29,22 @@ class Prediction(NamedTuple):
     top_logit: float
 
 
+def check_destinations(run: Run) -> None:
+    """Only an earlier file of the same kind is ever replaced."""
+    if run.per_class_file and run.per_class_file == run.predictions_file:
+        raise UsageError("--per_class and --predictions name the same file. Give each its own.")
+    for path, titles in ((run.per_class_file, _OF_CLASSES), (run.predictions_file, _OF_IMAGES)):
+        if not path:
+            continue
+        storage.check_writable(path)
+        if storage.store_for(path).exists(path):
+            with storage.store_for(path).open(path) as file:
+                if not ",".join(titles).encode().startswith(file.read(20)):
+                    raise UsageError(
+                        f"{path} exists and holds something else. Choose another name."
+                    )
+
+
 def write_per_class(path: str, predictions: Sequence[Prediction], classes: list[str]) -> None:
     ranks = collections.defaultdict(list)
     for prediction in predictions:
@@ -33,7 +53,7 @@ def write_per_class(path: str, predictions: Sequence[Prediction], classes: list[
     for label, own in sorted(ranks.items()):
         top_1, top_5 = (sum(rank < k for rank in own) / len(own) for k in (1, 5))
         rows.append([classes[label], readable_name(classes[label]), len(own), top_1, top_5])
-    _write(path, ["class", "name", "images", "top_1", "top_5"], rows)
+    _write(path, _OF_CLASSES, rows)
 
 
 def write_predictions(
@@ -43,8 +63,7 @@ def write_predictions(
     for file, p in zip(_file_names(split), sorted(predictions), strict=True):
         guess, figures = classes[p.predicted], (round(p.probability, 6), round(p.top_logit, 6))
         rows.append([file, classes[p.label], guess, readable_name(guess), *figures, p.rank + 1])
-    titles = ["file", "label", "predicted", "name", "probability", "top_logit", "rank_of_label"]
-    _write(path, titles, rows)
+    _write(path, _OF_IMAGES, rows)
 
 
 def _file_names(split: Split) -> Iterator[str]:

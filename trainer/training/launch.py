@@ -21,7 +21,7 @@ from trainer.runtime.cluster import Cluster, read_cluster
 from trainer.runtime.peers import Peers
 from trainer.runtime.signals import watch_signals
 from trainer.storage.lock import FolderLock, held
-from trainer.training import continuity, delivery, plan, trained_model
+from trainer.training import breakdown, continuity, delivery, plan, trained_model
 from trainer.training.job import Job
 from trainer.training.timeline import Timeline
 
@@ -40,9 +40,7 @@ def train(config: Config, dry_run: bool = False, monitor: Monitor | None = None)
     with watch_signals() as stop, contextlib.ExitStack() as stack:
         source = discover(config.input.data_dir)
         check_readable_in_place(source.root, source.packed)
-        start_from = pretrained.load(config.model.weights) if config.model.weights else None
-        if start_from:
-            config = start_from.configure(config, new_head=True)
+        config, start_from = trained_model.starting_point(config)
         if dry_run:
             images = open_images(source, Request(config.input, monitor=monitor))
             Timeline.of(config.recipe, images.splits["train"].images)
@@ -95,11 +93,12 @@ def evaluate(config: Config, monitor: Monitor | None = None) -> dict[str, Any]:
     with watch_signals() as stop:
         trained = trained_model.locate(_with_absolute_paths(config))
         config = trained.config
-        for path in (config.run.per_class_file, config.run.predictions_file):
-            if path and peers.is_chief:
-                storage.check_writable(path)
+        if peers.is_chief:
+            breakdown.check_destinations(config.run)
         request = Request(config.input, ("validation",), monitor=monitor)
-        images = open_images(discover(config.input.data_dir), request).for_model(trained.classes)
+        images = open_images(discover(config.input.data_dir), request)
+        trained = trained.named_after(images.classes)
+        images = images.for_model(trained.classes)
         with peers.joined(monitor.abort):
             facts = {
                 **operative.shared_settings(config),

@@ -56,6 +56,7 @@ class Ledger:
             skipped_steps=skipped_steps,
             train=scoring.to_scores(progress.epoch_sums),
             validation=validation,
+            evaluation=evaluation_label(self._plan.config) if validation else None,
             plain_validation=plain,
             **progress.clock.model_dump(),
         )
@@ -79,7 +80,7 @@ class Ledger:
             top_1=scores.top_1 if scores else None,
             top_5=scores.top_5 if scores else None,
             eval_images=scores.images if scores else None,
-            evaluation=evaluation_label(plan.config),
+            evaluation=last.evaluation if last else None,
             plain_top_1=plain.top_1 if plain else None,
             plain_top_5=plain.top_5 if plain else None,
             best_top_1=best.validation.top_1 if best and best.validation else None,

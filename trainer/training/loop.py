@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import logging
 
-from trainer.config import Config
 from trainer.errors import Stopped
 from trainer.monitor import Monitor, Update, format_dollars
 from trainer.records.run import Epoch, Scores, Summary
@@ -17,7 +16,7 @@ from trainer.training.feed import Feed
 from trainer.training.journal import Journal
 from trainer.training.ledger import Ledger
 from trainer.training.pacing import Pacer
-from trainer.training.plan import Plan, evaluation_label
+from trainer.training.plan import Plan
 from trainer.training.profiler import ProfilerWindow
 from trainer.training.schedule import learning_rate
 from trainer.training.state import TrainState
@@ -120,7 +119,7 @@ class TrainingLoop:
                     raise
                 return False
         epoch = self.ledger.close_epoch(scores, plain, self._last_rate(), self._skipped_steps())
-        log.info(_epoch_line(epoch, self.plan.config))
+        log.info(_epoch_line(epoch, self.plan.config.recipe.epochs))
         if self.journal:
             self.journal.epoch(self.ledger.progress.history)
         return True
@@ -137,19 +136,17 @@ class TrainingLoop:
         return int(self.state.value(self.state.guard.skipped_steps))
 
 
-def _epoch_line(epoch: Epoch, config: Config) -> str:
+def _epoch_line(epoch: Epoch, epochs: float) -> str:
     def describe(name: str, scores: Scores) -> str:
         loss = "not finite" if scores.loss is None else f"{scores.loss:.3f}"
         return f"{name} loss {loss}, top-1 {scores.top_1:.1%}, top-5 {scores.top_5:.1%}"
 
-    parts = [f"Epoch {epoch.epoch:.4g}/{config.recipe.epochs:g}"]
+    parts = [f"Epoch {epoch.epoch:.4g}/{epochs:g}"]
     parts += [
         describe(n, s) for n, s in (("train", epoch.train), ("validation", epoch.validation)) if s
     ]
     if epoch.plain_validation:
-        parts[-1] += (
-            f" ({evaluation_label(config)}); plain top-1 {epoch.plain_validation.top_1:.1%}"
-        )
+        parts[-1] += f" ({epoch.evaluation}); plain top-1 {epoch.plain_validation.top_1:.1%}"
     if epoch.skipped_images:
         parts.append(f"{epoch.skipped_images:,} damaged images skipped so far")
     if epoch.dollars is not None:

@@ -127,6 +127,12 @@ class Plan:
                 "The recipe crops around annotated boxes, but the training data has none, so "
                 "crops are taken from the whole image. `prepare` keeps boxes that a source has."
             )
+        options = self.config.input
+        if (options.mixup_alpha or options.cutmix_alpha) and self.layout.replica_batch % 2:
+            notes.append(
+                f"Images are mixed in pairs, so one in each pass of {self.layout.replica_batch} "
+                "stays unmixed. Choose a Recipe.batch_size that makes the passes even."
+            )
         if recipe.warmup_epochs > recipe.epochs:
             notes.append(
                 f"The run ends within its {recipe.warmup_epochs:g} warm-up epochs, before the "

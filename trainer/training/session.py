@@ -23,7 +23,7 @@ from trainer.training.loop import TrainingLoop
 from trainer.training.pacing import Pacer
 from trainer.training.plan import BatchLayout, Plan, evaluation_label
 from trainer.training.profiler import ProfilerWindow
-from trainer.training.state import ModelState, TrainState, weights_sha256
+from trainer.training.state import ModelState, TrainState, weights_sha256, with_average
 from trainer.training.step import TrainStep
 from trainer.training.timeline import Timeline, training_sizes
 from trainer.training.trained_model import TrainedModel
@@ -90,6 +90,9 @@ def evaluate(job: Job, trained: TrainedModel) -> dict[str, Any]:
     config, split = job.config, job.images.in_place("validation")
     devices = assembly.open_devices(config, job.peers)
     tensors, step = trained.load()
+    job.peers.require_same(
+        {"the weights": weights_sha256(tensors)[:12]}, "Give all the same model."
+    )
     replicas = devices.choices.replicas
     # No larger than the data needs, and unlike in training it need not divide evenly.
     per_replica = -(-min(config.recipe.batch_size, split.images) // replicas)
@@ -159,7 +162,7 @@ def _restore(
                 "Give all the same --weights.",
             )
         return plan, Progress(steps_per_epoch=plan.timeline.steps_per_epoch), True
-    state.write(checkpoint.tensors)
+    state.write(with_average(checkpoint.tensors, wanted=bool(job.config.recipe.ema_decay)))
     progress = checkpoint.progress
     timeline = plan.timeline.continuing(progress.step, progress.origin, progress.steps_per_epoch)
     progress.origin, progress.steps_per_epoch = timeline.origin, timeline.steps_per_epoch

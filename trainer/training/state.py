@@ -107,6 +107,14 @@ def model_tensors(tensors: Mapping[str, np.ndarray]) -> Tensors:
     return {name: value for name, value in tensors.items() if name.startswith(MODEL)}
 
 
+def with_average(tensors: Tensors, wanted: bool) -> Tensors:
+    """Lets a run that is allowed to change begin or end its moving average."""
+    if not wanted:
+        return {name: value for name, value in tensors.items() if not name.startswith(AVERAGE)}
+    fresh = {AVERAGE + k.removeprefix(MODEL): v for k, v in model_tensors(tensors).items()}
+    return fresh | tensors
+
+
 def weights_sha256(tensors: Mapping[str, np.ndarray]) -> str:
     """Of the weights and batch-norm statistics, as raw bytes in the order of their names."""
     digest = hashlib.sha256()

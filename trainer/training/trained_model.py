@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import logging
+import re
 
 import numpy as np
 
@@ -11,6 +13,9 @@ from trainer.config import Config, loader
 from trainer.errors import UsageError
 from trainer.models import pretrained
 from trainer.records.run import RunDescription, RunFolder
+from trainer.training.continuity import stored_summary
+
+log = logging.getLogger(__name__)
 
 _INHERITED = ("Model.", "Recipe.", "Input.")
 # These describe the data that the run trained on, and do not carry over to other data.
@@ -34,6 +39,23 @@ class TrainedModel:
     """Its model and preprocessing, under whatever the user has set now."""
     classes: list[str]
     source: RunFolder | pretrained.Pretrained
+
+    def named_after(self, data_classes: list[str]) -> TrainedModel:
+        """Weights without class names take the data's, if only one order is likely."""
+        if not isinstance(self.source, pretrained.Pretrained) or self.source.has_names:
+            return self
+        # torchvision sorts folders as text, and timm sorts the numbers in them as numbers.
+        natural = sorted(
+            data_classes, key=lambda c: re.sub(r"\d+", lambda n: n[0].zfill(20), c.lower())
+        )
+        if len(data_classes) != len(self.classes) or natural != sorted(data_classes):
+            raise UsageError(
+                f"{self.source.source} does not name its {len(self.classes):,} classes, and the "
+                f"data's {len(data_classes):,} do not settle them. Save it as model.safetensors "
+                'beside a config.json that holds {"label_names": [...]} in output order.'
+            )
+        log.info("The weights name no classes. Taking them for the data's, in sorted order.")
+        return dataclasses.replace(self, classes=natural)
 
     def load(self) -> tuple[dict[str, np.ndarray], int | None]:
         """The tensors of a `ModelState`, and a run's step. This imports TensorFlow."""
@@ -88,5 +110,38 @@ def locate(config: Config) -> TrainedModel:
         stored["Model.builder"] = loader.load([folder.config], []).model.builder
     if config.input.data_dir not in (None, stored["Input.data_dir"]):
         stored = {key: value for key, value in stored.items() if key not in _OF_ITS_DATA}
-    config = Config().updated(stored | config.chosen() | _OF_TRAINING_ALONE)
+    chosen = config.chosen()
+    # Some of these change no tensor's shape, so nothing else would notice.
+    for key in ("Model.name", "Model.version", "Model.blur", "Model.batch_norm_epsilon"):
+        trained_with = stored.get(key, Config().settings()[key])
+        if chosen.get(key, trained_with) != trained_with:
+            raise UsageError(
+                f"The run in {folder.path} was trained with {key} = {trained_with!r}, not "
+                f"{chosen[key]!r}. Leave out the binding or its gin file: a run knows its model."
+            )
+    trained = Config().updated(stored | _OF_TRAINING_ALONE)
+    size = chosen.get("Input.image_size", trained.input.image_size)
+    if trained.model.is_resnet and size != trained.input.image_size:
+        # So that the result is labelled, with the plain one beside it.
+        chosen = {"Input.eval_image_size": chosen.pop("Input.image_size")} | chosen
+    config = trained.updated(chosen | _OF_TRAINING_ALONE)
     return TrainedModel(config, description.data.classes, folder)
+
+
+def starting_point(config: Config) -> tuple[Config, pretrained.Pretrained | None]:
+    """The settings for training from `--weights`, and the weights if the run still needs them."""
+    if not config.model.weights:
+        return config, None
+    if config.run.model_dir:
+        folder = RunFolder(config.run.model_dir)
+        run, summary = RunDescription.read_if_present(folder.description), stored_summary(folder)
+        if (
+            run
+            and summary
+            and summary.step
+            and run.settings.get("Model.weights") == config.model.weights
+        ):
+            decided = {key: run.settings[key] for key in ("Model.name", *pretrained.OF_ANY_USE)}
+            return config.updated(decided | config.chosen()), None
+    found = pretrained.load(config.model.weights, new_head=True)
+    return found.configure(config, new_head=True), found
