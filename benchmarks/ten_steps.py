@@ -19,7 +19,7 @@ from trainer.datasets.discovery import discover, open_images
 from trainer.datasets.source import Request
 from trainer.models.torch_format import to_torch
 
-STEPS, BATCH, SIZE, RATE = 10, 32, 64, 0.0125
+STEPS, BATCH, SIZE, RATE = 10, 32, 64, 0.001
 GROUPS = {
     "weights": (".weight", ".bias"),
     "running means": (".running_mean",),

@@ -145,7 +145,9 @@ def test_flip_averaging_makes_an_image_and_its_mirror_alike(folders, tmp_path, c
     np.testing.assert_allclose(odds(True), [np.mean(plain)] * 2, atol=1e-5)
 
 
-@pytest.mark.parametrize("arrangement", ["replicas", "workers"])
+@pytest.mark.parametrize(
+    "arrangement", ["replicas", pytest.param("workers", marks=pytest.mark.slow)]
+)
 def test_each_image_and_class_is_listed_once(tmp_path, command, processes, arrangement):
     runs.train(
         by_hand.write_data(tmp_path / "data"), tmp_path / "run", by_hand.SETTINGS, "perceptron"
@@ -236,6 +238,7 @@ def test_weights_without_names_take_the_datas_only_if_the_order_is_sure(tmp_path
     assert "label_names" in command(*words, "--data_dir", unsure, code=2)["error"]
 
 
+@pytest.mark.slow
 def test_workers_with_different_weights_are_refused(folders, tmp_path, processes):
     bindings = []
     for seed in range(2):

@@ -113,8 +113,8 @@ def test_time_and_dollars_to_the_target(report, tmp_path):
     slow = run_folder(tmp_path / "slow", [0.5, 0.7569])
     tables = report(fast, slow, "--target", "75.7%")
     reached, missed = tables["to_target"]
-    assert list(reached.values()) == ["fast", 2, 1, 1.2, 10, 12]
-    assert set(missed.values()) == {"slow", "not reached"}
+    assert list(reached.values()) == ["fast", 2, 1, 1.2, 10, 12, None]
+    assert set(missed.values()) == {"slow", "not reached", None}
     assert tables["differences"] == [{"setting": "Recipe.seed", "run:fast": "5", "run:slow": "0"}]
     [repriced] = report(fast, "--price", "p3.8xlarge", "--target", "0.76")["to_target"]
     assert repriced["dollars"] == pytest.approx(2.4 * 12.24)

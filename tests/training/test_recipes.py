@@ -163,7 +163,8 @@ def test_averaging_can_be_changed_and_a_label_stays_with_its_figure(folders, tmp
     assert averaged["evaluation"] == not_rescored["evaluation"] == "averaged weights"
     assert [epoch["evaluation"] for epoch in runs.history(tmp_path)] == [None, "averaged weights"]
     assert main(["report", str(tmp_path), "--output", str(tmp_path / "report")]) == 0
-    assert "(averaged weights; plain" in (tmp_path / "report/report.md").read_text()
+    rows = (tmp_path / "report/by_epoch.csv").read_text().splitlines()
+    assert [row.rpartition(",")[2] for row in rows] == ["evaluation", "", "averaged weights"]
 
 
 def test_a_mixed_image_is_scored_against_both_labels():

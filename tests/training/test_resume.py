@@ -11,7 +11,7 @@ import pytest
 import trainer
 from tests.support import data, runs
 from trainer.errors import Stopped, TrainerError, UsageError
-from trainer.training.evaluation import Evaluator
+from trainer.training.evaluation import Pass
 from trainer.training.event_log import EventLog
 from trainer.training.ledger import Ledger
 
@@ -77,7 +77,7 @@ def test_resumes_exactly(request, tmp_path, monkeypatch, source, settings):
 
 
 def test_a_signal_during_evaluation_saves(shards, tmp_path, monkeypatch):
-    run, calls = Evaluator._run, []
+    run, calls = Pass._run, []
 
     def run_then_signal(self, *arguments):
         calls.append(1)
@@ -85,7 +85,7 @@ def test_a_signal_during_evaluation_saves(shards, tmp_path, monkeypatch):
             os.kill(os.getpid(), signal.SIGINT)
         return run(self, *arguments)
 
-    monkeypatch.setattr(Evaluator, "_run", run_then_signal)
+    monkeypatch.setattr(Pass, "_run", run_then_signal)
     with pytest.raises(Stopped) as stopped:
         runs.train(shards, tmp_path, EVERY_STEP)
     assert (stopped.value.exit_code, len(calls), runs.checkpoint_steps(tmp_path)) == (

@@ -78,7 +78,7 @@ def section(runs: list[Run], target: float, published: list[dict[str, Any]]) -> 
         Table(
             "to_target",
             f"To {target:.1%} top-1",
-            [_RUN, _EVALUATION, *_COSTS],
+            [_RUN, *_COSTS, _EVALUATION],
             to_target,
             "Training time is the steps alone. Billed time adds start-up, compiling, evaluation "
             "and saving.",
@@ -88,7 +88,7 @@ def section(runs: list[Run], target: float, published: list[dict[str, Any]]) -> 
         Table(
             "by_epoch",
             "Every evaluation",
-            [_RUN, _EVALUATION, *top, *_COSTS],
+            [_RUN, *top, *_COSTS, _EVALUATION],
             [p for c in curves.values() for p in c],
         ),
     ]

@@ -106,8 +106,9 @@ def locate(config: Config) -> TrainedModel:
     stored = {
         key: value for key, value in description.settings.items() if key.startswith(_INHERITED)
     }
-    if stored.get("Model.builder") and config.model.builder is None:
-        stored["Model.builder"] = loader.load([folder.config], []).model.builder
+    if stored.get("Model.builder"):
+        builder = config.model.builder or loader.load([folder.config], []).model.builder
+        stored["Model.builder"] = builder
     if config.input.data_dir not in (None, stored["Input.data_dir"]):
         stored = {key: value for key, value in stored.items() if key not in _OF_ITS_DATA}
     chosen = config.chosen()
