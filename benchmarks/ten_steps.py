@@ -19,6 +19,7 @@ from trainer.datasets.discovery import discover, open_images
 from trainer.datasets.source import Request
 from trainer.models.torch_format import to_torch
 
+# At a higher rate, rounding alone sends any two runs a tenth apart, which would hide a mistake.
 STEPS, BATCH, SIZE, RATE = 10, 32, 64, 0.001
 GROUPS = {
     "weights": (".weight", ".bias"),
