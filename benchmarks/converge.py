@@ -33,7 +33,8 @@ RECIPES = {
     "gpu_2018": [],
     "cosine": [],
     "lars": [],
-    "fast": ["Input.start_image_size = 24", "Input.eval_image_size = 40"],
+    # Above 32 px the last stage would meet kernel weights that 32 px never trains.
+    "fast": ["Input.start_image_size = 24", "Input.image_size = 28", "Input.eval_image_size = 32"],
 }
 
 
