@@ -114,6 +114,8 @@ def _decoded(
     transform: Callable[[tf.Tensor, Sample], Batch],
 ) -> tf.data.Dataset:
     threads = _threads(options)
+    # These hold no Python control flow on tensors, and converting them takes seconds.
+    load, transform = map(tf.autograph.experimental.do_not_convert, (load, transform))
     if isinstance(split, FileSplit):
         # Waiting for files takes more threads than decoding them does.
         samples = items.map(load, _readers(split, options))

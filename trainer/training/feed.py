@@ -18,6 +18,7 @@ from trainer.training.failures import input_errors_named
 from trainer.training.plan import BatchLayout
 
 _SAMPLE_IMAGES = 32
+_SAMPLE_BUFFER = 512
 
 
 def noise(config: Config, devices: Devices, replica_batch: int, image_size: int) -> Any:
@@ -36,15 +37,19 @@ class Feed:
 
         def host_batches(host: int, hosts: int) -> tf.data.Dataset:
             self._rows.append(batches.share(self._layout.global_batch, host, hosts))
-            return self._batches(self._rows[-1], first_step, image_size, self._layout.replica_batch)
+            stream = self._stream(self._rows[-1], first_step)
+            return self._batches(stream, image_size, self._layout.replica_batch)
 
         return iter(batches.distribute(self._devices.strategy, host_batches))
 
     def sample_picture(self, classes: list[str], image_size: int) -> Image.Image:
-        """The run's first images, as the network gets them."""
-        rows = range(min(_SAMPLE_IMAGES, self._layout.replica_batch))
-        with input_errors_named(lambda: self._find_fault([rows], 0, 1)):
-            batch = next(iter(self._batches(rows, 0, image_size, len(rows))))
+        """Some training images, as the network gets them."""
+        # One short lane, where the run's own stream may take sixteen long ones to fill a batch.
+        buffer = min(self._config.input.shuffle_buffer, _SAMPLE_BUFFER)
+        stream = Stream(self._config.recipe.seed, 1, range(1), 0, buffer)
+        count = min(_SAMPLE_IMAGES, self._layout.replica_batch)
+        with input_errors_named(lambda: diagnosis.fault_in_training(self._split, stream, count)):
+            batch = next(iter(self._batches(stream, image_size, count)))
         with tf.device("CPU:0"):
             pixels = tf.cast(on_device.augment(batch, self._config.input).pixels, tf.uint8)
         labelled = zip(pixels.numpy(), batch["label"].numpy(), strict=True)
@@ -56,13 +61,13 @@ class Feed:
         )
 
     def errors_named(self, first_step: int, steps: int) -> AbstractContextManager[None]:
-        return input_errors_named(lambda: self._find_fault(self._rows, first_step, steps))
+        return input_errors_named(lambda: self._find_fault(first_step, steps))
 
-    def _find_fault(self, parts: list[range], first_step: int, steps: int) -> str | None:
+    def _find_fault(self, first_step: int, steps: int) -> str | None:
         # The devices' buffers run a few batches ahead of the step.
         faults = (
             diagnosis.fault_in_training(self._split, self._stream(rows, first_step), steps + 4)
-            for rows in parts
+            for rows in self._rows
         )
         return next(filter(None, faults), None)
 
@@ -70,7 +75,6 @@ class Feed:
         recipe, options = self._config.recipe, self._config.input
         return Stream(recipe.seed, recipe.batch_size, rows, first_step, options.shuffle_buffer)
 
-    def _batches(self, rows: range, first_step: int, size: int, batch: int) -> tf.data.Dataset:
-        stream, options = self._stream(rows, first_step), self._config.input
-        resize_on = self._devices.choices.resize_on
+    def _batches(self, stream: Stream, size: int, batch: int) -> tf.data.Dataset:
+        options, resize_on = self._config.input, self._devices.choices.resize_on
         return batches.training_batches(self._split, stream, options, size, batch, resize_on)
