@@ -46,7 +46,7 @@ def training_image(
 
 
 def canvas_side(options: Input) -> int:
-    """384 for 224 px, which holds four in five crops of ImageNet's photographs."""
+    """384 for 224 px, which holds most crops of ImageNet's usual 500 × 375 photographs."""
     return options.image_size * 12 // 7
 
 
