@@ -1,14 +1,20 @@
+import shutil
 import signal
+import types
 
 import psutil
 import pytest
 
 import trainer
+from tests.datasets.test_forms import opened
+from tests.datasets.test_prepare import prepared
 from tests.support import runs
 from tests.support.processes import flags
 from trainer.benchmark import cells, sweep
+from trainer.benchmark.advice import input_advice
 from trainer.benchmark.timing import _shortened
 from trainer.benchmark.verdict import verdict
+from trainer.config import Input
 from trainer.errors import UsageError
 from trainer.monitor import Monitor
 from trainer.records.benchmark import Cell, Method, Result
@@ -131,6 +137,45 @@ def test_verdicts():
     assert verdict([result("synthetic", 5000)], 8).startswith("No verdict")
     other = result("synthetic", 9000).model_copy(update={"model": "alexnet"})
     assert verdict([other, result("real", 3000, 0.4)], 8).startswith("Input")
+
+
+def test_a_verdict_never_contradicts_its_rates():
+    def of(synthetic, real, alone, wait):
+        rates = {"synthetic": synthetic, "real": real, "input_only": alone}
+        return verdict([result(data, rate, wait) for data, rate in rates.items() if rate], 1)
+
+    assert of(20.5, 20.4, 2405, wait=0.99).startswith("Compute-bound")
+    assert "99%" not in of(20.5, 20.4, 2405, wait=0.99)
+    assert of(None, 20.4, 2405, wait=0.99).startswith("Compute-bound")
+    assert of(20.5, 15, 2405, wait=0.2).startswith("No verdict")
+    # The two share the cores, so nothing waits and yet the input costs 40%.
+    assert of(100, 60, 150, wait=0).startswith("Input-bound")
+    assert "waiting for input 48%" in of(100, 50, 52, wait=0.48)
+
+
+@pytest.mark.parametrize(
+    ("memory", "disk", "words"),
+    [
+        (10**9, 0, "(`prepare --decoded`: about 0.1 MB, which fits this machine's memory)"),
+        (70_000, 0, "`prepare --decoded --short_side 11`"),
+        (1000, 10**9, "which fits the disk but not the memory"),
+        (1000, 1000, "Shrink the JPEGs"),
+    ],
+)
+def test_decoded_data_is_recommended_where_it_fits(shards, monkeypatch, memory, disk, words):
+    monkeypatch.setattr(machine, "memory_bytes", lambda: memory)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: types.SimpleNamespace(free=disk))
+    advice = input_advice(opened(shards), Input(image_size=8))
+    assert words in verdict([result("synthetic", 5000), result("real", 3000, 0.4)], 8, advice)
+    assert "--decoded" not in input_advice(opened(shards), Input(image_size=8), tpu="pod")
+
+
+def test_decoded_data_is_timed_and_not_recommended_again(folders, tmp_path):
+    prepared(folders, tmp_path, decoded=True)
+    settings = QUICK | {"Benchmark.data": ["real"], "Benchmark.batch_sizes": [4]}
+    [timed] = sweep.benchmark(runs.config(tmp_path, None, settings), None, Monitor()).results
+    assert (timed.status, len(timed.run_seconds)) == ("ok", 3)
+    assert "--decoded" not in input_advice(opened(tmp_path), Input())
 
 
 def test_energy_comes_from_nvml(monkeypatch):

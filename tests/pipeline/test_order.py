@@ -86,6 +86,31 @@ def test_the_order_is_the_released_one(tmp_path):
     ]
 
 
+@pytest.mark.parametrize(("batch", "rows", "size"), [(32, range(32), 8), (30, range(10, 20), 5)])
+def test_batches_of_records_keep_that_order(tmp_path, batch, rows, size):
+    split, stream = numbered_shards(tmp_path, [25] * 4), order.Stream(0, batch, rows, 1, 32)
+    found = order.record_batches(split, stream, size).take(5 * len(rows) // size)
+    np.testing.assert_array_equal(
+        np.array(list(found.as_numpy_iterator()), int).reshape(5, -1),
+        read(split, 5, batch, rows, first_step=1, buffer=32),
+    )
+
+
+@pytest.mark.parametrize("source", ["folders", "shards"])
+def test_no_stage_hands_out_the_single_images_of_all_replicas(request, source):
+    split = discover(str(request.getfixturevalue(source))).index(Request()).splits["train"]
+    dataset = batches.training_batches(split, order.Stream(0, 40, range(40), 0, 16), Input(), 16, 8)
+    stages = [dataset]
+    for stage in stages:
+        stages += stage._inputs()
+    # What a lane does within itself is not among these.
+    specs = [spec for stage in stages for spec in tf.nest.flatten(stage.element_spec)]
+    records = [spec.shape for spec in specs if spec.dtype == tf.string]
+    images = [spec.shape for spec in specs if spec.dtype == tf.uint8]
+    assert all(shape.rank and shape[-1] == 8 for shape in records)
+    assert images and all(shape == (8, 16, 16, 3) for shape in images)
+
+
 def test_all_lanes_share_one_graph(tmp_path):
     split, stream = numbered_shards(tmp_path, [10] * 16), order.Stream(0, 16, range(16), 0, 32)
     assert len(list(order.lanes_of(split, stream))) == 16

@@ -111,7 +111,11 @@ def test_what_follows_from_xla():
     assert [choose(Runtime(), kind, ALONE).resize_on for kind in (CPU, V100S, TPU)] == [
         "host",
         "device",
-        "host",
+        "device",
+    ]
+    assert [choose(Runtime(), kind, ALONE).resize_by for kind in (V100S, TPU)] == [
+        "gather",
+        "matmul",
     ]
     shared = [
         choose(Runtime(), kind, ALONE, cross_replica_batch_norm=True) for kind in (V100S, A10G, TPU)
@@ -119,7 +123,7 @@ def test_what_follows_from_xla():
     assert [(one.xla, one.resize_on) for one in shared] == [
         (False, "host"),
         (True, "device"),
-        (True, "host"),
+        (True, "device"),
     ]
 
 

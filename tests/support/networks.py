@@ -79,3 +79,8 @@ def slow_to_start(num_classes):
     """Keeps the main thread in native code for hours, as a compile does for minutes."""
     print("in native code", flush=True)
     hashlib.pbkdf2_hmac("sha512", b"", b"", 2**31 - 1)
+
+
+def laborious(num_classes):
+    """`tiny`, with a hundred times the work of its input."""
+    return keras.Sequential([layers.UpSampling2D(16), *tiny(num_classes, width=16).layers])

@@ -81,8 +81,8 @@ class Processes:
         self._started.append(Process(command, **options))
         return self._started[-1]
 
-    def command(self, *words, **options):
-        return self.program(sys.executable, "-m", "trainer", *words, **options)
+    def command(self, *words, before=(), **options):
+        return self.program(*before, sys.executable, "-m", "trainer", *words, **options)
 
     def train(self, bindings, **options):
         return self.command("train", "--json", *flags(bindings), **options)

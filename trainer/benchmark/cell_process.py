@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import sys
@@ -11,7 +12,7 @@ from typing import Any
 
 from trainer.benchmark import cells, stand_in_images
 from trainer.config import Config, loader
-from trainer.datasets.discovery import discover, open_images
+from trainer.datasets.discovery import open_images
 from trainer.datasets.image_set import Split
 from trainer.datasets.source import Request
 from trainer.errors import OutOfMemory, TrainerError, UsageError
@@ -20,22 +21,28 @@ from trainer.records.benchmark import Cell, Method
 from trainer.runtime import process
 from trainer.runtime.cluster import read_cluster
 from trainer.runtime.peers import Peers
+from trainer.training.data_access import find_data, read_faults_named
 from trainer.training.plan import BatchLayout
 from trainer.training.timeline import Timeline
 
 _USUAL_BATCH = {"cpu": 16, "gpu": 256, "tpu": 128}
 
 
-def _split(config: Config, cell: Cell, scratch: str) -> tuple[Split | None, int]:
+def _split(
+    config: Config, cell: Cell, peers: Peers, output: str, stack: contextlib.ExitStack
+) -> tuple[Split | None, int]:
     if cell.data == "synthetic":
         return None, 1000
     if config.input.data_dir is None:
-        return stand_in_images.generate(tempfile.mkdtemp(dir=scratch)), 1000
-    images = open_images(discover(config.input.data_dir), Request(config.input, ("train",)))
+        return stand_in_images.generate(tempfile.mkdtemp(dir=os.path.dirname(output))), 1000
+    images = open_images(find_data(config), Request(config.input, ("train",)))
+    stack.enter_context(read_faults_named(images, peers, Monitor().abort))
     return images.in_place("train"), max(len(images.classes), 1000)
 
 
-def _run(task: dict[str, Any], peers: Peers, found: dict[str, Any]) -> None:
+def _run(
+    task: dict[str, Any], peers: Peers, found: dict[str, Any], stack: contextlib.ExitStack
+) -> None:
     """Fills in `found` as it goes, so that a failure still tells how far it got."""
     cell = Cell(**task["cell"])
     config = cells.configure(loader.load([], [task["gin"]]), cell, peers.cluster.size)
@@ -56,7 +63,7 @@ def _run(task: dict[str, Any], peers: Peers, found: dict[str, Any]) -> None:
         "image_size": config.input.image_size,
         "generated_images": cell.data != "synthetic" and config.input.data_dir is None,
     }
-    split, num_classes = _split(config, cell, os.path.dirname(task["output"]))
+    split, num_classes = _split(config, cell, peers, task["output"], stack)
     if task["recipe_batch"]:
         layout = assembly.layout_of(config, devices, assembly.footprint_of(config, num_classes))
         found["accumulation_steps"] = layout.accumulation_steps
@@ -89,8 +96,8 @@ def main() -> None:
     peers = Peers(read_cluster(), task["timeout"])
     found: dict[str, Any] = {"status": "unsupported"}
     try:
-        with peers.joined(Monitor().abort):
-            _run(task, peers, found)
+        with peers.joined(Monitor().abort), contextlib.ExitStack() as stack:
+            _run(task, peers, found, stack)
     except Exception as error:
         if isinstance(error, OutOfMemory):
             found["status"] = "out_of_memory"

@@ -8,10 +8,12 @@ from typing import Any
 
 from trainer import storage
 from trainer.benchmark import cells
+from trainer.benchmark.advice import input_advice
 from trainer.benchmark.runner import Task, run_cell
 from trainer.benchmark.verdict import verdict
 from trainer.config import Config, operative
-from trainer.datasets.discovery import discover, open_images
+from trainer.datasets.discovery import open_images
+from trainer.datasets.image_set import ImageSet
 from trainer.datasets.source import Request
 from trainer.errors import UsageError, some_of
 from trainer.models import pretrained
@@ -20,6 +22,7 @@ from trainer.records.benchmark import BenchmarkFile, Cell, Method, Result
 from trainer.runtime import machine
 from trainer.runtime.cluster import read_cluster
 from trainer.runtime.peers import Peers
+from trainer.training.data_access import find_data
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +32,7 @@ _QUICK_SECONDS_IN_ALL = 45
 def benchmark(config: Config, output: str | None, monitor: Monitor) -> BenchmarkFile:
     config = pretrained.model_of(config)
     wanted, options = cells.expand(config), config.benchmark
-    check_data(config, wanted, monitor)
+    advice = input_advice(check_data(config, wanted, monitor), config.input, config.runtime.tpu)
     method = Method(warmup_steps=options.warmup_steps, steps=options.steps, runs=options.runs)
     seconds = options.seconds_per_cell
     if seconds == "auto":
@@ -53,7 +56,7 @@ def benchmark(config: Config, output: str | None, monitor: Monitor) -> Benchmark
                     log.info("%s: %s", cell, outcome(result))
                     file.results = [*(r for r in file.results if r.cell != cell), result]
                     file.hardware = found.get("hardware") or file.hardware
-                file.verdict = verdict(file.results, machine.cpu_count())
+                file.verdict = verdict(file.results, machine.cpu_count(), advice)
                 if output:
                     file.write(output)
         return BenchmarkFile(**peers.exchange(file.to_json())[0])
@@ -65,13 +68,12 @@ def outcome(result: Result) -> str:
     return f"{result.images_per_second:,.1f} ± {result.stdev:,.1f} images/s"
 
 
-def check_data(config: Config, wanted: list[Cell], monitor: Monitor) -> None:
+def check_data(config: Config, wanted: list[Cell], monitor: Monitor) -> ImageSet | None:
     if config.input.data_dir is not None:
-        open_images(
-            discover(config.input.data_dir), Request(config.input, ("train",), monitor=monitor)
-        )
-    elif any(cell.data == "real" for cell in wanted):
+        return open_images(find_data(config), Request(config.input, ("train",), monitor=monitor))
+    if any(cell.data == "real" for cell in wanted):
         raise UsageError("Timing real data needs a data set. Pass --data_dir.")
+    return None
 
 
 def _open(config: Config, method: Method, workers: int, output: str | None) -> BenchmarkFile:

@@ -14,7 +14,7 @@ from orbit.utils import loop_fns
 
 from trainer.config import Config
 from trainer.datasets.classes import IMAGENET_IMAGES
-from trainer.datasets.image_set import Split
+from trainer.datasets.image_set import DecodedSplit, Split
 from trainer.errors import TrainerError
 from trainer.records.benchmark import Cell, Method
 from trainer.runtime import machine
@@ -81,7 +81,7 @@ class CellTimer:
             "run_seconds": run_seconds,
             "compile_seconds": max(compile_seconds - step_seconds, 0),
             "input_wait_share": sum(waits) / sum(run_seconds),
-            "peak_host_bytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024,
+            "peak_host_bytes": self._peak_host_bytes(),
             "peak_device_bytes": self._peak_device_bytes(),
             "watts": joules and joules / sum(run_seconds),
             "images_per_joule": joules and images * used.runs / joules,
@@ -140,6 +140,11 @@ class CellTimer:
             return time.perf_counter() - started
 
         return run
+
+    def _peak_host_bytes(self) -> int:
+        if isinstance(self.split, DecodedSplit):  # The system's peak would count the mapped files.
+            return machine.memory_in_use()
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
 
     def _peak_device_bytes(self) -> int | None:
         kind = self.devices.hardware.kind

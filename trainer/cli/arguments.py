@@ -152,12 +152,17 @@ def _export(parser: argparse.ArgumentParser) -> None:
 
 
 def _prepare(parser: argparse.ArgumentParser) -> None:
-    """Convert a data set into shuffled TFRecord shards."""
+    """Convert a data set into shuffled TFRecord shards, or into decoded pixels."""
     parser.add_argument("source", metavar="SOURCE", help=_HELP["data_dir"] + ", or `imagenette`")
     parser.add_argument("destination", metavar="DEST", help="a new or empty folder")
     parser.add_argument("--seed", type=_at_least(0), default=0, help="of the shuffle (default: 0)")
     parser.add_argument(
         "--short_side", type=_at_least(1), metavar="PIXELS", help="shrink larger images to this"
+    )
+    parser.add_argument(
+        "--decoded",
+        action="store_true",
+        help="store pixels, not JPEGs: several times the space, and many times as fast to read",
     )
     parser.add_argument("--url", help="a mirror to download imagenette from")
     _holdout(parser)

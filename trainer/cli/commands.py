@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import trainer
 from trainer.cli.arguments import SETTING_OF_FLAG
 from trainer.cli.display import as_text
-from trainer.monitor import Monitor, format_dollars, format_duration
+from trainer.monitor import Monitor, format_bytes, format_dollars, format_duration
 from trainer.runtime import platforms
 
 if TYPE_CHECKING:
@@ -115,14 +115,16 @@ def prepare(arguments: Namespace, monitor: Monitor) -> Outcome:
     config = _config(arguments)
     from trainer.datasets.prepare import job
 
-    options = job.Options(arguments.seed, arguments.short_side, arguments.url, config.input)
+    options = job.Options(
+        arguments.seed, arguments.short_side, arguments.url, config.input, arguments.decoded
+    )
     result = job.prepare(arguments.source, arguments.destination, options, monitor)
     lines = [
         f"{name}: {split['images']:,} images in {split['shards']:,} shards"
         + (f", {split['skipped']:,} damaged ones left out" if split["skipped"] else "")
         for name, split in result["splits"].items()
     ]
-    lines.append(f"{len(result['classes']):,} classes, {result['bytes'] / 1e9:,.2f} GB")
+    lines.append(f"{len(result['classes']):,} classes, {format_bytes(result['bytes'])}")
     lines.append(f"Use it with --data_dir {shlex.quote(result['destination'])}")
     return Outcome(result, "\n".join(lines))
 

@@ -116,7 +116,7 @@ class Input:
     data_dir: Path | None = None
     image_size: Pixels = 224
     start_image_size: Pixels | None = None
-    resize_method: Literal["bilinear", "bicubic"] = "bicubic"
+    resize_method: Literal["bilinear", "bicubic", "area"] = "bicubic"
     crop_sampler: Literal["tensorflow", "torchvision"] = "tensorflow"
     crop_boxes: bool = False
     crop_area: tuple[Share, Share] = (0.08, 1.0)
@@ -145,6 +145,7 @@ class Input:
     threads: Count | Auto = "auto"
     read_parallelism: Count | Auto = "auto"
     prefetch: Count | Auto = "auto"
+    antialias: bool = False
 
     @property
     def eval_size(self) -> int:
@@ -188,6 +189,7 @@ class Runtime:
     tpu_zone: Path | None = None
     tpu_project: Path | None = None
     price_per_hour: NotNegative | None = None
+    resize_by: Literal["gather", "matmul"] | Auto = "auto"
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 import posixpath
 import shlex
@@ -10,11 +11,13 @@ from collections.abc import Sequence
 from trainer import storage
 from trainer.datasets import listing
 from trainer.datasets.archives import OfficialArchives, WebDataset
+from trainer.datasets.decoded import DecodedPixels
 from trainer.datasets.folders import ImageFolders
 from trainer.datasets.image_set import ImageSet
 from trainer.datasets.parquet import ParquetFiles
 from trainer.datasets.shards import ClassicShards
 from trainer.datasets.source import Request, Source
+from trainer.datasets.staging import stage
 from trainer.datasets.tfds import TfdsShards
 from trainer.errors import UsageError, some_of
 from trainer.records.manifest import MANIFEST_NAME, PREPARING
@@ -23,7 +26,15 @@ from trainer.storage import Entry
 log = logging.getLogger(__name__)
 
 # Where a folder holds several forms, such as archives and their contents, the first is used.
-_FORMS = (ClassicShards, TfdsShards, ImageFolders, OfficialArchives, ParquetFiles, WebDataset)
+_FORMS = (
+    DecodedPixels,
+    ClassicShards,
+    TfdsShards,
+    ImageFolders,
+    OfficialArchives,
+    ParquetFiles,
+    WebDataset,
+)
 _MAX_DEPTH = 5
 _MAX_SUBFOLDERS = 50
 
@@ -105,9 +116,11 @@ def check_readable_in_place(root: str, reason: str | None) -> None:
 def open_images(source: Source, request: Request) -> ImageSet:
     """Indexes the requested splits for reading in place, and refuses what a run would fail on."""
     check_readable_in_place(source.root, source.packed)
-    if source.root.startswith("s3://"):
-        from trainer.datasets.staging import stage
-
+    if source.memory_mapped and storage.is_remote(source.root):
+        source.index(request).require(*request.splits)  # Before hours of copying.
+        needed = functools.partial(source.is_needed, splits=request.splits)
+        source = discover(stage(source.root, request, needed))
+    elif source.root.startswith("s3://"):
         # All that was named, as label files may lie above the root.
         source = discover(stage(storage.absolute(request.options.data_dir or source.root), request))
     images = source.index(request)
@@ -123,6 +136,7 @@ def open_images(source: Source, request: Request) -> ImageSet:
                 f"Input.{name} = {getattr(options, name)}, but {images.root} has {count:,}. "
                 "Correct the binding or remove it."
             )
+    source.check_contents(images, request)
     # A run shows the notes in its plan.
     for doubt in images.doubts if "train" in request.splits else images.notes:
         log.warning(doubt)

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import hashlib
 import os
 import shlex
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import ClassVar, NamedTuple
 
@@ -13,8 +15,11 @@ import numpy as np
 
 from trainer import storage
 from trainer.datasets.classes import Naming, labels_in
+from trainer.datasets.pixel_files import SEGMENT_BYTES, PixelIndex, stored_bytes
 from trainer.errors import UsageError, some_of
+from trainer.records.manifest import MANIFEST_NAME, Shard
 from trainer.records.run import DataDescription
+from trainer.storage.store import Stat
 
 _FINGERPRINTED_FILES = 8
 
@@ -85,6 +90,92 @@ class Item(NamedTuple):
     label: int
     origin: str | None = None
     """The file to name in a message, if `path` is only a copy."""
+    shape: tuple[int, int] | None = None
+    """The height and width, if the bytes are decoded pixels."""
+    boxes: Sequence[Sequence[float]] = ()
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class DecodedSplit:
+    """Files of pixels."""
+
+    folder: str
+    files: list[Shard]
+    index: PixelIndex
+    labels: np.ndarray
+    stats: list[Stat]
+    """Of the files, when the split was opened."""
+
+    @property
+    def names(self) -> list[str]:
+        return [file.name for file in self.files]
+
+    @property
+    def images(self) -> int:
+        return len(self.labels)
+
+    @property
+    def has_boxes(self) -> bool:
+        return len(self.index.boxes) > 0
+
+    @property
+    def size(self) -> int:
+        return sum(file.bytes for file in self.files)
+
+    @functools.cached_property
+    def image_names(self) -> list[str]:
+        return os.fsdecode(self.index.names.tobytes()).split("\0")[:-1]
+
+    @functools.cached_property
+    def places(self) -> tuple[np.ndarray, np.ndarray]:
+        """The file that holds each image, and its first segment there."""
+        counts = [file.images for file in self.files]
+        numbers, segments = np.repeat(np.arange(len(counts)), counts), self.index.segments
+        starts = np.cumsum([0, *(file.bytes // SEGMENT_BYTES for file in self.files)])
+        return numbers, np.cumsum(segments) - segments - starts[numbers]
+
+    @property
+    def fits_its_files(self) -> bool:
+        ends = np.cumsum([file.images for file in self.files])
+        if not len(ends) or ends[-1] != self.images:
+            return False
+        stored = np.cumsum(np.append(0, self.index.segments))[ends] * SEGMENT_BYTES
+        return np.array_equal(stored, np.cumsum([file.bytes for file in self.files]))
+
+    @functools.cached_property
+    def _box_ends(self) -> np.ndarray:
+        return np.cumsum(self.index.box_counts)
+
+    def item(self, number: int) -> Item:
+        (file, first), (height, width) = (p[number] for p in self.places), self.index.shapes[number]
+        end = self._box_ends[number]
+        return Item(
+            storage.join(self.folder, self.files[file].name),
+            int(first) * SEGMENT_BYTES,
+            stored_bytes(int(width), int(height)),
+            self.image_names[number],
+            int(self.labels[number]),
+            shape=(int(height), int(width)),
+            boxes=self.index.boxes[end - self.index.box_counts[number] : end].T.tolist(),
+        )
+
+    def change(self) -> str | None:
+        """Names a file that is no longer as it was when the split was opened."""
+        for name, before in zip(self.names, self.stats, strict=True):
+            path = storage.join(self.folder, name)
+            store = storage.store_for(path)
+            if not store.exists(path) or store.stat(path) != before:
+                return (
+                    f"{path} was cut, changed or removed while it was being read. Restore it, and "
+                    "run the same command again."
+                )
+        return None
+
+    def relabelled(self, new_labels: list[int]) -> DecodedSplit:
+        return dataclasses.replace(self, labels=np.array(new_labels, np.int32)[self.labels])
+
+    def contents(self) -> bytes:
+        return "".join(file.sha256 for file in self.files).encode() + self.labels.tobytes()
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -122,7 +213,7 @@ class ParquetSplit:
         return repr((self.names, self.counts, self.label_map)).encode()
 
 
-Split = FileSplit | RecordSplit
+Split = FileSplit | RecordSplit | DecodedSplit
 """One that the pipeline can read in place."""
 StoredSplit = Split | MemberSplit | ParquetSplit
 
@@ -151,7 +242,7 @@ class ImageSet:
 
     def in_place(self, name: str) -> Split:
         split = self.splits[name]
-        assert isinstance(split, FileSplit | RecordSplit)
+        assert isinstance(split, Split)
         return split
 
     def check_classes(self, per_class: dict[str, list[int]] | None = None) -> None:
@@ -168,6 +259,26 @@ class ImageSet:
                     f"The {split} split of {self.root} has no image of {some_of(missing, 20)}. "
                     "Add the missing images, or remove these classes from both splits."
                 )
+
+    def note_skipped(self, split: str, count: int) -> None:
+        if count:
+            self.notes.append(
+                f"`prepare` left out {count:,} damaged {split} images; {MANIFEST_NAME} names them."
+            )
+
+    @property
+    def _mapped(self) -> list[DecodedSplit]:
+        return [split for split in self.splits.values() if isinstance(split, DecodedSplit)]
+
+    @property
+    def mapped_bytes(self) -> int:
+        return sum(split.size for split in self._mapped)
+
+    def check_unchanged(self) -> None:
+        """Memory-mapped pixels follow their file, and nothing checks them as they are read."""
+        for split in self._mapped:
+            if change := split.change():
+                raise UsageError(change)
 
     def check_order(self, in_class_order: bool) -> None:
         if in_class_order:

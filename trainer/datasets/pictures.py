@@ -67,23 +67,44 @@ def _beyond_tensorflow(image: Image.Image, content: bytes) -> str | None:
     return f"a {image.format} file" if image.format in ("TIFF", "PPM", "AVIF") else None
 
 
+def _shrunk(size: tuple[int, int], short_side: int | None) -> tuple[int, int]:
+    if not short_side or min(size) <= short_side:
+        return size
+    scale = short_side / min(size)
+    return round(size[0] * scale), round(size[1] * scale)
+
+
+def _at_size(image: Image.Image, size: tuple[int, int]) -> Image.Image:
+    if size == image.size:
+        return _rgb(image)
+    image.draft(None, size)
+    return _rgb(image).resize(size, Image.Resampling.LANCZOS)
+
+
+def size_of(content: bytes, short_side: int | None = None) -> tuple[int, int]:
+    """The width and height, from the header alone."""
+    with _opened(content) as image:
+        return _shrunk(image.size, short_side)
+
+
+def decode_shrunk(content: bytes, short_side: int | None) -> tuple[Image.Image, tuple[int, int]]:
+    """The pixels to store, and the original's width and height."""
+    with _opened(content) as image:
+        original = image.size
+        return _at_size(image, _shrunk(original, short_side)), original
+
+
 def for_shard(
     content: bytes, short_side: int | None
 ) -> tuple[bytes, tuple[int, int], tuple[int, int]]:
     """The bytes to store, their width and height, and the original's. A good JPEG is kept."""
     with _opened(content) as image:
-        original = size = image.size
-        if short_side and min(size) > short_side:
-            scale = short_side / min(size)
-            size = (round(size[0] * scale), round(size[1] * scale))
-            image.draft(None, size)
-        elif image.format == "JPEG" and image.mode in ("RGB", "L"):
+        original, size = image.size, _shrunk(image.size, short_side)
+        if size == original and image.format == "JPEG" and image.mode in ("RGB", "L"):
             if not _is_one_whole_scan(image, content):
                 image.load()
             return content, size, original
-        converted, encoded = _rgb(image), io.BytesIO()
-        if size != original:
-            converted = converted.resize(size, Image.Resampling.LANCZOS)
+        converted, encoded = _at_size(image, size), io.BytesIO()
         if max(size) > _MAX_JPEG_SIDE:
             converted.save(encoded, "PNG")
         elif size != original:

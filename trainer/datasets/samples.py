@@ -10,9 +10,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from trainer import storage
-from trainer.datasets import parquet, tfrecord
+from trainer.datasets import decoded, parquet, pixel_files, tfrecord
 from trainer.datasets.image_set import (
     BOX_KEYS,
+    DecodedSplit,
     FileSplit,
     Item,
     MemberSplit,
@@ -22,6 +23,7 @@ from trainer.datasets.image_set import (
 )
 from trainer.datasets.shard_scan import damaged_record, stored_label
 from trainer.errors import UsageError
+from trainer.records.manifest import Shard
 
 _ITEMS_PER_PART = 250
 
@@ -45,7 +47,9 @@ def unreadable(place: str, reason: object) -> Fault:
     return Fault(f"The image {place} cannot be read: {reason}.")
 
 
-def items_of(split: FileSplit | MemberSplit, indices: Sequence[int]) -> list[Item]:
+def items_of(split: FileSplit | MemberSplit | DecodedSplit, indices: Sequence[int]) -> list[Item]:
+    if isinstance(split, DecodedSplit):
+        return list(map(split.item, indices))
     if isinstance(split, MemberSplit):
         return [split.items[index] for index in indices]
     named = ((split.names[index], int(split.labels[index])) for index in indices)
@@ -61,10 +65,19 @@ def read_item(item: Item, records: RecordSplit | None = None) -> Sample | Fault:
             content = file.read(item.size)
     except (FileNotFoundError, PermissionError, IsADirectoryError) as error:
         return unreadable(place, str(error.strerror).lower())
+    if item.shape:
+        return _from_pixels(content, item)
     if records:
         record = next(tfrecord.read_records(io.BytesIO(content)))
         return from_record(record, item.path, item.label, records)
     return Sample(place, posixpath.basename(item.name), content, item.label)
+
+
+def _from_pixels(stored: bytes, item: Item) -> Sample:
+    assert item.shape
+    content = pixel_files.to_ppm(stored, *item.shape)
+    boxes = item.boxes if any(item.boxes) else ()
+    return Sample(f"{item.name} in {item.path}", item.name, content, item.label, boxes)
 
 
 def from_record(record: bytes | None, path: str, number: int, split: RecordSplit) -> Sample | Fault:
@@ -93,8 +106,12 @@ class Part:
     items: Sequence[Item] = ()
     file: RecordSplit | ParquetSplit | None = None
     """The split, cut down to one file."""
+    pixels: Shard | None = None
+    """The file of decoded pixels that the items fill."""
 
     def samples(self) -> Iterator[Sample | Fault]:
+        if self.pixels and self.items:
+            return _pixel_samples(self.items, self.pixels)
         if self.file is None:
             return map(read_item, self.items)
         path = storage.join(self.file.folder, self.file.names[0])
@@ -108,6 +125,12 @@ def parts_of(split: StoredSplit) -> Iterator[Part]:
         for start in range(0, split.images, _ITEMS_PER_PART):
             items = items_of(split, range(split.images)[start : start + _ITEMS_PER_PART])
             yield Part(len(items), items)
+        return
+    if isinstance(split, DecodedSplit):
+        start = 0
+        for file in split.files:
+            yield Part(file.images, items_of(split, range(start, start + file.images)), pixels=file)
+            start += file.images
         return
     for name, count in zip(split.names, split.counts, strict=True):
         yield Part(count, file=dataclasses.replace(split, names=[name], counts=[count]))
@@ -131,6 +154,16 @@ class _Hashing:
         content = self._file.read(size)
         self.digest.update(content)
         return content
+
+
+def _pixel_samples(items: Sequence[Item], listed: Shard) -> Iterator[Sample | Fault]:
+    path = items[0].path
+    with storage.store_for(path).open(path) as file:
+        hashing = _Hashing(file)
+        for item in items:
+            yield _from_pixels(hashing.read(item.size), item)
+    if hashing.digest.hexdigest() != listed.sha256:
+        yield Fault(decoded.altered(path))
 
 
 def _record_samples(path: str, split: RecordSplit) -> Iterator[Sample | Fault]:

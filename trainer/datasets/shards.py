@@ -99,11 +99,7 @@ class ClassicShards(Source):
             images.splits[split] = RecordSplit(
                 folder, names, counts, self.keys, label_map, listed.images_with_boxes > 0, checksums
             )
-            if listed.skipped:
-                images.notes.append(
-                    f"`prepare` left out {listed.skipped:,} damaged {split} images; "
-                    f"{MANIFEST_NAME} names them."
-                )
+            images.note_skipped(split, listed.skipped)
             images.check_classes({split: listed.per_class})
         return images
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import abc
 import dataclasses
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import ClassVar, Self, TypeVar
 
@@ -58,6 +58,8 @@ class Source(abc.ABC):
     root: str
     packed: str | None = None
     """Why it cannot be read in place, if it cannot."""
+    memory_mapped = False
+    """If so, it must lie on a disk of the machine that reads it."""
 
     @property
     @abc.abstractmethod
@@ -69,6 +71,13 @@ class Source(abc.ABC):
 
     @abc.abstractmethod
     def index(self, request: Request) -> ImageSet: ...
+
+    def check_contents(self, images: ImageSet, request: Request) -> None:  # noqa: B027
+        """Refuses damage that the pipeline would not notice as it reads."""
+
+    def is_needed(self, name: str, splits: Iterable[str]) -> bool:
+        """Whether a copy of these splits must have this file."""
+        return True
 
 
 def files_by_split(entries: list[Entry], pattern: re.Pattern[str]) -> dict[str, list[str]]:

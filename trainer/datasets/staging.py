@@ -1,4 +1,4 @@
-"""Copies an s3:// data set to a local disk, and at later starts only what has changed."""
+"""Copies a data set from a bucket to a local disk, and at later starts only what has changed."""
 
 from __future__ import annotations
 
@@ -7,36 +7,39 @@ import hashlib
 import logging
 import os
 import shutil
+from collections.abc import Callable
 from pathlib import Path
+from typing import cast
 
 from trainer import storage
 from trainer.datasets.cache import cache_folder
 from trainer.datasets.source import Request
 from trainer.errors import UsageError
-from trainer.storage.s3 import S3Store
+from trainer.storage.store import Bucket
 
 log = logging.getLogger(__name__)
 
 
-def stage(url: str, request: Request) -> str:
+def stage(url: str, request: Request, is_needed: Callable[[str], bool] = lambda name: True) -> str:
     root = request.options.staging_dir or os.path.join(cache_folder(), "staged")
     home = Path(storage.absolute(root), hashlib.sha256(url.encode()).hexdigest()[:16])
     storage.check_writable(str(home / ".lock"))
     # Keeps the last parts of the name, by which Kaggle's layout is recognised.
-    folder, store = home / url.removeprefix("s3://"), S3Store()
+    key = url.partition("://")[2]
+    folder, store = home / key, cast(Bucket, storage.store_for(url))
     wanted = store.files_under(url)
-    for name in (url.removeprefix("s3://"), *wanted):
+    for name in (key, *wanted):
         if {"", ".", ".."} & set(name.split("/")):
             raise UsageError(f"{url} has the key {name!r}, which is not a plain path. Rename it.")
 
     with open(home / ".lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)  # Workers on one machine share the copy.
-        missing = dict(wanted)
+        missing = {name: stat for name, stat in wanted.items() if is_needed(name)}
         for parent, _, names in os.walk(folder, topdown=False):
             for path in (Path(parent, name) for name in names):
                 name, stat = str(path.relative_to(folder)), path.stat()
                 if wanted.get(name) == (stat.st_size, stat.st_mtime_ns):
-                    del missing[name]
+                    missing.pop(name, None)
                 else:
                     path.unlink()
             if not os.listdir(parent):

@@ -50,9 +50,10 @@ def verify(options: Input, monitor: Monitor, sheet_path: str | None = None) -> d
         return result | {"problems": [str(error)]}
 
     in_place = not (source.packed or images.cannot_read_in_place)
+    by_tensorflow = in_place and not source.memory_mapped
     per_class, sheets = {}, []
     for name in filter(images.splits.__contains__, SPLITS):
-        scan, shown = _read_split(images, name, in_place, bool(sheet_path), monitor)
+        scan, shown = _read_split(images, name, by_tensorflow, bool(sheet_path), monitor)
         per_class[name] = [
             scan.per_label.get(str(label), 0) for label in range(len(images.classes))
         ]
@@ -83,13 +84,15 @@ def verify(options: Input, monitor: Monitor, sheet_path: str | None = None) -> d
 
 
 def _read_split(
-    images: ImageSet, name: str, in_place: bool, with_pictures: bool, monitor: Monitor
+    images: ImageSet, name: str, by_tensorflow: bool, with_pictures: bool, monitor: Monitor
 ) -> tuple[Scan, list[tuple[Image.Image, str]]]:
     split = images.splits[name]
     stride = math.ceil(split.images / _PICTURES_PER_SPLIT) if with_pictures else 0
     parts, sizes = itertools.tee(samples.parts_of(split))
     starts = itertools.accumulate((part.images for part in sizes), initial=0)
-    tasks = ((part, start, stride, in_place) for part, start in zip(parts, starts, strict=False))
+    tasks = (
+        (part, start, stride, by_tensorflow) for part, start in zip(parts, starts, strict=False)
+    )
 
     scan, per_label, shown = Scan(), collections.Counter[int](), []
     with monitor.task(f"Reading {name}", split.images) as update:
@@ -105,7 +108,7 @@ def _read_split(
 
 
 def _read_part(task: tuple[samples.Part, int, int, bool]) -> _Findings:
-    part, start, stride, in_place = task
+    part, start, stride, by_tensorflow = task
     found = _Findings()
     for index, sample in enumerate(part.samples(), start):
         if isinstance(sample, samples.Fault):
@@ -113,7 +116,7 @@ def _read_part(task: tuple[samples.Part, int, int, bool]) -> _Findings:
             continue
         found.labels.append(sample.label)
         try:
-            picture = pictures.decode(sample.content, in_place)
+            picture = pictures.decode(sample.content, by_tensorflow)
         except pictures.BadImage as error:
             found.faults.append(str(samples.unreadable(sample.place, error)))
             continue

@@ -9,10 +9,9 @@ import sys
 from collections.abc import Callable, Iterator
 
 from trainer import storage
-from trainer.config import Config, Input, operative
+from trainer.config import Config, operative
 from trainer.datasets import listing
-from trainer.datasets.discovery import check_readable_in_place, discover
-from trainer.datasets.source import SPLITS
+from trainer.datasets.source import SPLITS, Request
 from trainer.errors import TrainerError, UsageError
 from trainer.models import pretrained
 from trainer.monitor import Monitor
@@ -20,6 +19,7 @@ from trainer.runtime import health
 from trainer.runtime.cluster import read_cluster
 from trainer.runtime.health import Check
 from trainer.runtime.peers import Peers
+from trainer.training.data_access import find_data
 
 _PEER_SECONDS = 15
 _PROBE_SECONDS = 40
@@ -34,7 +34,7 @@ def examine(config: Config, monitor: Monitor) -> list[Check]:
         checks += _on_devices(config, alone=peers.status != "ok")
     checks.append(peers)
     if config.input.data_dir:
-        checks.append(_attempt("data", lambda: _data(config.input)))
+        checks.append(_attempt("data", lambda: _data(config)))
     else:
         checks.append(Check("data", "warning", "Not checked.", "Pass --data_dir."))
     if weights := config.model.weights:
@@ -77,10 +77,11 @@ def _peers(monitor: Monitor) -> str:
         ) from None
 
 
-def _data(options: Input) -> str:
+def _data(config: Config) -> str:
     """Opens one file. `verify` reads them all."""
-    source = discover(options.data_dir)
-    check_readable_in_place(source.root, source.packed)
+    source, options = find_data(config), config.input
+    if source.memory_mapped:
+        source.index(Request(options))
     present = source.split_names | ({"validation"} if options.holdout_fraction else set())
     if lacking := [split for split in SPLITS if split not in present]:
         raise UsageError(

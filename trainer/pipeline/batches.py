@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import tensorflow as tf
 
 from trainer import storage
 from trainer.config import Input
-from trainer.datasets.image_set import FileSplit, Split
-from trainer.pipeline import mixing, order, reading, transforms
+from trainer.datasets.image_set import DecodedSplit, FileSplit, RecordSplit, Split
+from trainer.pipeline import decoded_batches, mixing, order, reading, transforms
+from trainer.pipeline.decoding import decode
 from trainer.pipeline.on_device import Batch
-from trainer.pipeline.reading import Sample
+from trainer.pipeline.parallel import for_each_image, thread_count
+from trainer.pipeline.pixel_map import map_of
 from trainer.runtime import machine
 
 PADDING = -1
@@ -34,42 +37,65 @@ def training_batches(
     resize_on: str = "host",
 ) -> tf.data.Dataset:
     """Batches for `on_device.augment` to finish."""
+    arguments = (stream, options, image_size, replica_batch, resize_on)
+    if isinstance(split, DecodedSplit):
+        batches = decoded_batches.training_batches(split, *arguments)
+    else:
+        batches = _from_encoded(split, *arguments)
+    return _ready(mixing.added_to(batches, stream, options, image_size), split, options)
+
+
+def _from_encoded(
+    split: FileSplit | RecordSplit,
+    stream: order.Stream,
+    options: Input,
+    image_size: int,
+    replica_batch: int,
+    resize_on: str,
+) -> tf.data.Dataset:
     rows = stream.rows
     first_position = stream.first_step * stream.batch_size + rows.start
     shape = transforms.training_crop if resize_on == "device" else transforms.training_image
+    load = reading.loader(split, options.crop_boxes)
 
-    def crop(count: tf.Tensor, sample: Sample) -> Batch:
+    def placed(number: tf.Tensor, items: tf.Tensor) -> Batch:
+        count = number * replica_batch + tf.range(replica_batch, dtype=tf.int64)
         position = first_position + count // len(rows) * stream.batch_size + count % len(rows)
-        return shape(sample, position, stream.seed, image_size, options) | {
-            "label": sample["label"]
-        }
+        return {"item": items, "position": position}
+
+    def crop(one: Batch) -> Batch:
+        sample = load(one["item"])
+        image = shape(sample, one["position"], stream.seed, image_size, options)
+        return image | {"label": sample["label"]}
+
+    def crop_or_blank(one: Batch) -> Batch:
+        """A damaged image becomes padding, so that all the others keep their places."""
+        cropped = tf.data.Dataset.from_tensors(one).map(crop).ignore_errors()
+        return cropped.concatenate(_blank(cropped.element_spec)).take(1).get_single_element()
 
     if isinstance(split, FileSplit):
-        items = order.file_order(split, stream)
+        items = order.file_steps(split, stream).rebatch(replica_batch, drop_remainder=True)
     else:
-        items = order.record_order(split, stream)
-    load = reading.loader(split, options.crop_boxes)
-    if options.skip_damaged:
-        images = _decoded_or_blank(items, load, options, crop)
-    else:
-        images = _decoded(items, load, split, options, crop)
-    batches = images.batch(replica_batch, drop_remainder=True)
-    return _ready(mixing.added_to(batches, stream, options, image_size), options)
+        items = order.record_batches(split, stream, replica_batch)
+    transform = crop_or_blank if options.skip_damaged else crop
+    return for_each_image(items.enumerate().map(placed), transform, _threads(split, options))
 
 
 @tf.autograph.experimental.do_not_convert
 def noise_batches(
-    options: Input, image_size: int, replica_batch: int, resize_on: str
+    options: Input, image_size: int, replica_batch: int, resize_on: str, decoded: bool = False
 ) -> tf.data.Dataset:
     """One batch of random pixels without end, shaped as `training_batches` are."""
     batch = {"label": tf.zeros(replica_batch, tf.int32)}
-    side = image_size
+    sides = (image_size, image_size)
     if resize_on == "device":
-        side = transforms.canvas_side(options)
-        batch["extent"] = tf.fill([replica_batch, 2], float(side))
-        batch["centres"] = tf.tile([tf.range(0.5, image_size)], [replica_batch, 1])
+        sides = transforms.canvas_shape(options, decoded)
+        batch["extent"] = tf.fill([replica_batch, 2], float(sides[0]))
+        batch["centres"] = transforms.centres(image_size, replica_batch)
         batch["flip"] = tf.range(replica_batch) % 2 == 0
-    pixels = tf.random.stateless_uniform((replica_batch, side, side, 3), (0, 0), 0, 256, tf.int32)
+        if decoded:
+            batch["left"] = tf.zeros(replica_batch)
+    pixels = tf.random.stateless_uniform((replica_batch, *sides, 3), (0, 0), 0, 256, tf.int32)
     one = tf.data.Dataset.from_tensors(batch | {"image": tf.cast(pixels, tf.uint8)})
     stream = order.Stream(0, replica_batch, range(replica_batch), 0, options.shuffle_buffer)
     return mixing.added_to(one, stream, options, image_size).repeat()
@@ -83,17 +109,38 @@ def validation_batches(
 
     If `numbered`, each has its place in the split as its `number`.
     """
+    open_image = _opener(split)
 
-    def centre(count: tf.Tensor, sample: Sample) -> Batch:
-        image = transforms.evaluation_image(sample["encoded"], options)
-        number = {"number": tf.cast(count + part.start, tf.int32)} if numbered else {}
-        return {"image": image, "label": sample["label"], **number}
+    def placed(number: tf.Tensor, items: tf.Tensor) -> Batch:
+        first = part.start + tf.cast(number, tf.int32) * replica_batch
+        return {"item": items, "number": first + tf.range(tf.size(items))}
+
+    def centre(one: Batch) -> Batch:
+        read, label = open_image(one["item"])
+        number = {"number": one["number"]} if numbered else {}
+        return {"image": transforms.evaluation_crop(read, options), "label": label, **number}
+
+    def filled(batch: Batch) -> Batch:
+        count = tf.size(batch["label"])
+        return tf.cond(
+            count == replica_batch,
+            lambda: batch,
+            lambda: {key: tf.concat([batch[key], blank[key][count:]], 0) for key in batch},
+        )
 
     shards_at_once = 1 if numbered else min(_readers(split, options), 8)
-    items = reading.in_order(split, part.start, part.stop, shards_at_once)
-    images = _decoded(items, reading.loader(split), split, options, centre)
-    padded = images.concatenate(_blank(images.element_spec).repeat())
-    return _ready(padded.batch(replica_batch, drop_remainder=True), options)
+    items = reading.in_order(split, part.start, part.stop, shards_at_once).batch(replica_batch)
+    batches = for_each_image(items.enumerate().map(placed), centre, _threads(split, options))
+    whole = {
+        key: tf.TensorSpec([replica_batch, *spec.shape[1:]], spec.dtype)
+        for key, spec in batches.element_spec.items()
+    }
+    blank = _blank_rows(whole)
+    batches = batches.map(filled).concatenate(tf.data.Dataset.from_tensors(blank).repeat())
+    static = batches.map(
+        lambda batch: {k: tf.ensure_shape(batch[k], whole[k].shape) for k in whole}
+    )
+    return _ready(static, split, options)
 
 
 def distribute(strategy: Any, build: Callable[[int, int], tf.data.Dataset]) -> Any:
@@ -110,59 +157,48 @@ def _readers(split: Split, options: Input) -> int:
     return 64 if storage.is_remote(split.folder) else max(machine.cpu_count(), 4)
 
 
-def _decoded(
-    items: tf.data.Dataset,
-    load: Callable[[tf.Tensor], Sample],
-    split: Split,
-    options: Input,
-    transform: Callable[[tf.Tensor, Sample], Batch],
-) -> tf.data.Dataset:
-    threads = _threads(options)
-    if isinstance(split, FileSplit):
-        # Waiting for files takes more threads than decoding them does.
-        samples = items.map(load, _readers(split, options))
-        return samples.enumerate().map(transform, threads)
-    return items.enumerate().map(lambda count, record: transform(count, load(record)), threads)
+def _threads(split: Split, options: Input) -> int:
+    """Waiting for files takes more threads than decoding them does."""
+    waits = isinstance(split, FileSplit) and (
+        storage.is_remote(split.folder) or options.read_parallelism != "auto"
+    )
+    return max(thread_count(options), _readers(split, options) if waits else 1)
 
 
-def _decoded_or_blank(
-    items: tf.data.Dataset,
-    load: Callable[[tf.Tensor], Sample],
-    options: Input,
-    transform: Callable[[tf.Tensor, Sample], Batch],
-) -> tf.data.Dataset:
-    """A damaged image becomes padding, so that all the others keep their places in the stream."""
+def _opener(split: Split) -> Callable[[tf.Tensor], tuple[transforms.ReadWindow, tf.Tensor]]:
+    """From an item of `reading.in_order` to its pixels and its label."""
+    if isinstance(split, DecodedSplit):
+        pixels = map_of(split)
+        return lambda number: (partial(pixels.crop, number), tf.gather(pixels.labels, number))
+    load = reading.loader(split)
 
-    def attempt(count: tf.Tensor, item: tf.Tensor) -> Batch:
-        one = tf.data.Dataset.from_tensors((count, item))
-        decoded = one.map(lambda count, item: transform(count, load(item))).ignore_errors()
-        return decoded.concatenate(_blank(decoded.element_spec)).take(1).get_single_element()
+    def open_image(item: tf.Tensor) -> tuple[transforms.ReadWindow, tf.Tensor]:
+        sample = load(item)
+        return partial(decode, sample["encoded"]), sample["label"]
 
-    return items.enumerate().map(attempt, _threads(options))
+    return open_image
+
+
+def _blank_rows(like: dict[str, tf.TensorSpec]) -> Batch:
+    values = {"image": 128, "label": PADDING}
+    return {
+        key: tf.fill(spec.shape, tf.cast(values.get(key, 1), spec.dtype))
+        for key, spec in like.items()
+    }
 
 
 def _blank(like: dict[str, tf.TensorSpec]) -> tf.data.Dataset:
-    values = {"image": 128, "label": PADDING}
-    return tf.data.Dataset.from_tensors(
-        {
-            key: tf.fill(spec.shape, tf.cast(values.get(key, 1), spec.dtype))
-            for key, spec in like.items()
-        }
-    )
+    return tf.data.Dataset.from_tensors(_blank_rows(like))
 
 
-def _threads(options: Input) -> int:
-    return tf.data.AUTOTUNE if options.threads == "auto" else options.threads
-
-
-def _ready(batches: tf.data.Dataset, options: Input) -> tf.data.Dataset:
+def _ready(batches: tf.data.Dataset, split: Split, options: Input) -> tf.data.Dataset:
     # The data never ends, but only `repeat` lets a strategy see that. Otherwise workers would
     # ask each other at every step whether they have run out.
     batches = batches.repeat()
     settings = tf.data.Options()
     settings.deterministic = True
     settings.threading.max_intra_op_parallelism = 1
-    if options.threads != "auto":
-        settings.threading.private_threadpool_size = options.threads
+    if (threads := _threads(split, options)) != machine.cpu_count() or options.threads != "auto":
+        settings.threading.private_threadpool_size = threads
     prefetch = tf.data.AUTOTUNE if options.prefetch == "auto" else options.prefetch
     return batches.prefetch(prefetch).with_options(settings)

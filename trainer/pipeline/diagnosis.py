@@ -7,12 +7,14 @@ from collections.abc import Iterable
 import tensorflow as tf
 
 from trainer.datasets import pictures, samples
-from trainer.datasets.image_set import FileSplit, Split
+from trainer.datasets.image_set import DecodedSplit, FileSplit, Split
 from trainer.pipeline import decoding, order
 
 
 def fault_in_training(split: Split, stream: order.Stream, steps: int) -> str | None:
     """Reads again what the next `steps` steps of the stream need."""
+    if isinstance(split, DecodedSplit):
+        return split.change()
     if isinstance(split, FileSplit):
         indices = order.file_order(split, stream).take(steps * len(stream.rows))
         items = samples.items_of(split, list(indices.as_numpy_iterator()))
@@ -28,6 +30,8 @@ def fault_in_training(split: Split, stream: order.Stream, steps: int) -> str | N
 
 
 def fault_in_validation(split: Split) -> str | None:
+    if isinstance(split, DecodedSplit):
+        return split.change()
     remedy = "Replace or remove it: a validation image is never skipped."
     return _first_fault(samples.parts_of(split), remedy)
 

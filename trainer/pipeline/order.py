@@ -3,22 +3,23 @@
 Row `r` of step `s` is the same image on any number of devices or workers, and a worker reads
 only what its own rows need.
 
-Files are permuted anew each epoch. Shards can only be read in sequence, so each epoch lays them
-end to end in a seeded order and cuts that line into *lanes*. A lane fills a fixed run of rows in
-every batch, and is shuffled within *windows* of bounded size. To resume is to reopen one window
-in each lane.
+Files and decoded images are permuted anew each epoch. Shards can only be read in sequence, so each
+epoch lays them end to end in a seeded order and cuts that line into *lanes*. A lane fills a fixed
+run of rows in every batch, and is shuffled within *windows* of bounded size. To resume is to reopen
+one window in each lane.
 """
 
 from __future__ import annotations
 
 import dataclasses
 import enum
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import tensorflow as tf
 
-from trainer.datasets.image_set import FileSplit, RecordSplit
+from trainer.datasets.image_set import DecodedSplit, FileSplit, RecordSplit
 from trainer.pipeline.reading import ShardLine
 
 _MAX_LANES = 16
@@ -43,6 +44,20 @@ def seed_for(seed: int, draw: Draw, counter: tf.Tensor | int) -> tf.Tensor:
     return tf.stack([tf.constant(seed * 64 + draw, tf.int64), tf.cast(counter, tf.int64)])
 
 
+def uniform_by_position(
+    seed: int, draw: Draw, first: tf.Tensor, images: int, each: tuple[int, ...]
+) -> tf.Tensor:
+    """Draws for the images from position `first` on, the same however they are batched."""
+    counts, left_over = divmod(math.prod(each), 4)  # Philox gives four numbers for each count.
+    assert not left_over
+    return tf.raw_ops.StatelessRandomUniformV2(
+        shape=[images, *each],
+        key=tf.constant([seed * 64 + draw], tf.uint64),
+        counter=tf.cast([first * counts, 0], tf.uint64),
+        alg=tf.random.Algorithm.PHILOX.value,
+    )
+
+
 def _permutation(size: tf.Tensor | int, seed: tf.Tensor) -> tf.Tensor:
     return tf.random.experimental.stateless_shuffle(tf.range(size, dtype=tf.int64), seed)
 
@@ -60,6 +75,11 @@ class Stream:
 
 def file_order(split: FileSplit, stream: Stream) -> tf.data.Dataset:
     """Indices into the split, without end."""
+    return file_steps(split, stream).unbatch()
+
+
+def file_steps(split: FileSplit | DecodedSplit, stream: Stream) -> tf.data.Dataset:
+    """The indices of this worker's rows, a step at a time."""
     steps = split.images // stream.batch_size
     first_epoch, done = divmod(stream.first_step, steps)
 
@@ -67,26 +87,34 @@ def file_order(split: FileSplit, stream: Stream) -> tf.data.Dataset:
         order = _permutation(split.images, seed_for(stream.seed, Draw.FILES, epoch))
         batches = tf.reshape(order[: steps * stream.batch_size], [steps, stream.batch_size])
         start = tf.where(epoch == first_epoch, done, 0)
-        return tf.reshape(batches[start:, stream.rows.start : stream.rows.stop], [-1])
+        return batches[start:, stream.rows.start : stream.rows.stop]
 
     return tf.data.Dataset.counter(first_epoch).map(epoch_order).unbatch()
 
 
 def record_order(split: RecordSplit, stream: Stream) -> tf.data.Dataset:
     """Serialised records, without end."""
+    return record_batches(split, stream, 1).unbatch()
+
+
+def record_batches(split: RecordSplit, stream: Stream, size: int) -> tf.data.Dataset:
+    """The same in batches. The lanes hand them over in blocks as large as their widths allow."""
     lanes = list(lanes_of(split, stream))
     if len(lanes) == 1:
-        return lanes[0].records()
+        return lanes[0].records().batch(size, drop_remainder=True)
+    block = math.gcd(size, *(one.wanted.stop - one.wanted.start for one in lanes))
 
     def turns(bounds: tf.Tensor) -> tf.data.Dataset:
         rows, wanted = _Bounds(bounds[0], bounds[1]), _Bounds(bounds[2], bounds[3])
         lane = dataclasses.replace(lanes[0], rows=rows, wanted=wanted)
-        return lane.records().batch(wanted.stop - wanted.start)
+        return lane.records().batch(block, True).batch((wanted.stop - wanted.start) // block)
 
     # One graph serves all lanes. A graph for each would take seconds to trace and to optimise.
     table = [(one.rows.start, one.rows.stop, one.wanted.start, one.wanted.stop) for one in lanes]
     all_bounds = tf.data.Dataset.from_tensor_slices(tf.constant(table, tf.int64))
-    return all_bounds.interleave(turns, len(lanes), num_parallel_calls=len(lanes)).unbatch()
+    blocks = all_bounds.interleave(turns, len(lanes), num_parallel_calls=len(lanes)).unbatch()
+    # Unlike `rebatch`, these move the records without copying them.
+    return blocks.batch(size // block, True).map(lambda records: tf.reshape(records, [size]))
 
 
 def lanes_of(split: RecordSplit, stream: Stream) -> Iterator[Lane]:

@@ -37,10 +37,12 @@ class ShardLine:
 
     def read(self, pieces: tuple[tf.Tensor, ...], parallel: int = 1) -> tf.data.Dataset:
         """With `parallel` above 1, the pieces take turns."""
+        # The kernel reads ahead in a local file, and a buffer would only add a copy.
+        buffer_size = _READ_BUFFER_BYTES if storage.is_remote(self.split.folder) else 0
 
         def read_piece(shard: tf.Tensor, first: tf.Tensor, end: tf.Tensor) -> tf.data.Dataset:
             path = tf.gather(self._paths, shard)
-            records = tf.data.TFRecordDataset(path, buffer_size=_READ_BUFFER_BYTES).skip(first)
+            records = tf.data.TFRecordDataset(path, buffer_size=buffer_size).skip(first)
             # Reading to the real end catches a shard that is longer than it should be.
             to_end = end == tf.gather(self._counts, shard)
             records = records.take(tf.where(to_end, tf.constant(-1, tf.int64), end - first))
@@ -54,7 +56,7 @@ class ShardLine:
 
 def in_order(split: Split, start: int, stop: int, parallel: int = 1) -> tf.data.Dataset:
     """The items for `loader` that cover a stretch of the split once."""
-    if isinstance(split, FileSplit):
+    if not isinstance(split, RecordSplit):
         return tf.data.Dataset.range(start, stop)
     line = ShardLine(split)
     return line.read(
@@ -62,7 +64,7 @@ def in_order(split: Split, start: int, stop: int, parallel: int = 1) -> tf.data.
     )
 
 
-def loader(split: Split, boxes: bool = False) -> Callable[[tf.Tensor], Sample]:
+def loader(split: FileSplit | RecordSplit, boxes: bool = False) -> Callable[[tf.Tensor], Sample]:
     """Turns a file's index, or a serialised record, into a sample."""
     if isinstance(split, FileSplit):
         return _file_loader(split)

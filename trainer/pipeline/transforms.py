@@ -2,21 +2,29 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
+
 import numpy as np
 import tensorflow as tf
 
 from trainer.config import Input
+from trainer.datasets.pixel_files import SEGMENT_PIXELS, segments_in
 from trainer.pipeline.crops import centre_window, random_window
-from trainer.pipeline.decoding import decode
+from trainer.pipeline.decoding import ChooseWindow, decode, whole
 from trainer.pipeline.on_device import Batch
 from trainer.pipeline.order import Draw, seed_for
 from trainer.pipeline.reading import Sample
+
+ReadWindow = Callable[[ChooseWindow], tf.Tensor]
+"""Gives the chosen window of one image, in uint8."""
 
 _ANTIALIASED_KERNELS = {"bilinear": "triangle", "bicubic": "keyscubic"}
 
 
 def resize(image: tf.Tensor, size: int, options: Input) -> tf.Tensor:
-    return _as_bytes(tf.image.resize(image, [size, size], options.resize_method), options)
+    pixels = tf.image.resize(image, [size, size], options.resize_method, False, options.antialias)
+    return _as_bytes(pixels, options)
 
 
 def _as_bytes(pixels: tf.Tensor, options: Input) -> tf.Tensor:
@@ -41,13 +49,27 @@ def training_image(
     sample: Sample, position: tf.Tensor, seed: int, size: int, options: Input
 ) -> Batch:
     image = resize(_random_crop(sample, position, seed, options), size, options)
-    flip = _is_flipped(position, seed, options)
-    return {"image": tf.cond(flip, lambda: tf.reverse(image, [1]), lambda: image)}
+    return {"image": flipped(image, _is_flipped(position, seed, options))}
+
+
+def flipped(image: tf.Tensor, flip: tf.Tensor) -> tf.Tensor:
+    return tf.cond(flip, lambda: tf.reverse(image, [1]), lambda: image)
 
 
 def canvas_side(options: Input) -> int:
     """384 for 224 px, which holds most crops of ImageNet's usual 500 × 375 photographs."""
     return options.image_size * 12 // 7
+
+
+def canvas_shape(options: Input, decoded: bool) -> tuple[int, int]:
+    """Decoded pixels come in whole segments, and a crop starts anywhere in the first."""
+    side = canvas_side(options)
+    return side, (segments_in(side) + 1) * SEGMENT_PIXELS if decoded else side
+
+
+def centres(size: int, *images: int) -> tf.Tensor:
+    """Of the pixels to make. Their count tells the compiled step the size."""
+    return tf.constant(np.tile(np.arange(size) + 0.5, (*images, 1)), tf.float32)
 
 
 def training_crop(
@@ -67,15 +89,18 @@ def training_crop(
         "image": tf.reshape(rows, [side, side, 3]),
         "extent": tf.cast([height, width], tf.float32),
         "flip": _is_flipped(position, seed, options),
-        # Its length tells the compiled step what size to make.
-        "centres": tf.constant(np.arange(size) + 0.5, tf.float32),
+        "centres": centres(size),
     }
 
 
 def evaluation_image(encoded: tf.Tensor, options: Input) -> tf.Tensor:
+    return evaluation_crop(functools.partial(decode, encoded), options)
+
+
+def evaluation_crop(read: ReadWindow, options: Input) -> tf.Tensor:
     if options.eval_transform == "resize_first":
-        return _resized_then_cropped(decode(encoded), options)
-    crop = decode(encoded, lambda shape: centre_window(shape, options.eval_crop_fraction))
+        return _resized_then_cropped(read(whole), options)
+    crop = read(lambda shape: centre_window(shape, options.eval_crop_fraction))
     return resize(crop, options.eval_size, options)
 
 
@@ -86,6 +111,10 @@ def _resized_then_cropped(image: tf.Tensor, options: Input) -> tf.Tensor:
     resized = tf.floor(full * int(size / options.eval_crop_fraction) / tf.reduce_min(full))
     down, across = tf.unstack(tf.cast(resized / full, tf.float32))
     top, left = tf.unstack(tf.cast(tf.round((resized - size) / 2), tf.float32))
+    if options.resize_method == "area":  # ScaleAndTranslate has no such kernel.
+        pixels = tf.image.resize(image, tf.cast(resized, tf.int32), "area")
+        corner = tf.cast([top, left, 0], tf.int32)
+        return _as_bytes(tf.slice(pixels, corner, [size, size, 3]), options)
     images = image[None]
     # Pillow rounds between its two passes. Without that, one prediction in a hundred differs.
     for shape, scale, shift in (

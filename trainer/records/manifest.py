@@ -1,4 +1,4 @@
-"""The manifest that lies beside prepared shards. docs/data.md describes the format."""
+"""The manifest that lies beside prepared data. docs/data.md describes the format."""
 
 from __future__ import annotations
 
@@ -29,6 +29,7 @@ class ManifestSplit(Record):
 class Manifest(Document):
     REMEDY = "Remove it, and the shards will be scanned instead."
 
+    format: Literal["tfrecord", "decoded"] = "tfrecord"
     classes: list[str]
     label_base: Literal[0, 1] = 1
     splits: dict[str, ManifestSplit]
@@ -39,12 +40,25 @@ class Manifest(Document):
     skipped: list[str] = []
 
 
+class DecodedManifestSplit(ManifestSplit):
+    index: Shard
+
+
+class DecodedManifest(Manifest):
+    REMEDY = "Copy it again, or run `prepare --decoded` into a new folder."
+
+    format: Literal["decoded"]
+    label_base: Literal[0] = 0
+    splits: dict[str, DecodedManifestSplit]  # type: ignore[assignment]
+
+
 class PrepareJob(Document):
     REMEDY = "Remove the destination and prepare again."
 
     source: str
     seed: int
     short_side: int | None
+    decoded: bool = False
 
 
 class FinishedShard(Document):

@@ -33,6 +33,7 @@ class Choices:
     automatic: tuple[str, ...] = ()
     """The settings that were left to `auto`."""
     resize_on: str = "host"
+    resize_by: str = "gather"
 
     @property
     def replicas(self) -> int:
@@ -85,8 +86,11 @@ def choose(
         _check_half_precision_all_reduce(strategy, precision, all_reduce)
     resize_on = runtime.resize_on
     if resize_on == "auto":
-        # XLA fuses it into a few small kernels. A TPU gathers slowly, and its host has many cores.
-        resize_on = "device" if hardware.kind == "gpu" and xla else "host"
+        resize_on = "device" if hardware.kind != "cpu" and xla else "host"
+    resize_by = runtime.resize_by
+    if resize_by == "auto":
+        # On a GPU, XLA fuses the gathers into one small kernel. A TPU gathers slowly.
+        resize_by = "matmul" if hardware.kind == "tpu" else "gather"
 
     automatic = ("strategy", "precision", "xla", "resize_on")
     return Choices(
@@ -98,6 +102,7 @@ def choose(
         workers=cluster.size,
         automatic=tuple(name for name in automatic if getattr(runtime, name) == "auto"),
         resize_on=resize_on,
+        resize_by=resize_by,
     )
 
 

@@ -86,14 +86,14 @@ def libraries(uses_gpus: bool) -> Iterator[Check]:
         )
 
 
-def host(gpus: int) -> Iterator[Check]:
+def host(gpus: int, decoded: bool = False) -> Iterator[Check]:
     cores = machine.cpu_count()
     yield _check(
         "vCPUs",
-        cores >= _VCPUS_PER_GPU * gpus,
+        decoded or cores >= _VCPUS_PER_GPU * gpus,
         f"{cores} vCPUs" + (f" for {gpus} GPUs." if gpus else "."),
-        f"Feeding a GPU takes about {_VCPUS_PER_GPU}. Use a larger machine, or shrink the images "
-        "with `prepare --short_side 320`.",
+        f"Feeding a GPU from JPEGs takes about {_VCPUS_PER_GPU}. Use a larger machine, or decode "
+        "them once with `prepare --decoded --short_side 320`.",
         fatal=False,
     )
     if os.path.isdir("/dev/shm"):

@@ -17,6 +17,7 @@ import pynvml
 from trainer.version import VERSION
 
 GIB = 2**30
+_CACHE_SHARE = 0.85
 _LIBRARIES = (
     "tensorflow",
     "tensorflow-tpu",
@@ -59,8 +60,15 @@ def memory_bytes() -> int:
     return min([psutil.virtual_memory().total, *(int(text) for text in limits if text.isdigit())])
 
 
+def can_cache(size: float) -> bool:
+    """Whether files of this size stay in the page cache while a run goes on."""
+    return size <= _CACHE_SHARE * memory_bytes()
+
+
 def memory_in_use() -> int:
-    return psutil.Process().memory_info().rss
+    """Without the pages of mapped files, which the system takes back when it needs them."""
+    usage = psutil.Process().memory_info()
+    return usage.rss - getattr(usage, "shared", 0)
 
 
 @contextlib.contextmanager

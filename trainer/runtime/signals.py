@@ -1,4 +1,4 @@
-"""SIGTERM and Ctrl-C.
+"""SIGTERM, Ctrl-C and bus errors.
 
 TensorFlow's own pre-emption handlers are no use here: they query a metadata server on any
 machine, and ignore SIGTERM on Google Cloud.
@@ -27,6 +27,7 @@ class StopRequest:
         self._deferred = False
         self.when_stuck: list[Callable[[Stopped], None]] = []
         """Called, last first, if a compile keeps the main thread from a signal it would raise."""
+        self.on_bus_error: Callable[[], None] | None = None
 
     def defer(self) -> None:
         """From now on a signal is only noted, for the caller to act on."""
@@ -62,7 +63,7 @@ def watch_signals() -> Iterator[StopRequest]:
     read_end, write_end = os.pipe()
     os.set_blocking(write_end, False)
     threading.Thread(target=_watch, args=(read_end, request), daemon=True).start()
-    earlier_pipe = signal.set_wakeup_fd(write_end)
+    earlier_pipe = signal.set_wakeup_fd(write_end, warn_on_full_buffer=False)
     earlier = {number: signal.signal(number, request._handle) for number in _SIGNALS}
     try:
         yield request
@@ -79,10 +80,31 @@ def watch_signals() -> Iterator[StopRequest]:
         os.close(write_end)
 
 
+@contextmanager
+def bus_errors_handled(end_process: Callable[[], None]) -> Iterator[None]:
+    """Reading a mapped file that has been cut, or whose disk fails, would crash the process.
+
+    With a handler that does nothing, the reading thread keeps trying, and `_watch` can act.
+    """
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    with watch_signals() as request:
+        request.on_bus_error = end_process
+        earlier = signal.signal(signal.SIGBUS, lambda *_: None)
+        try:
+            yield
+        finally:
+            signal.signal(signal.SIGBUS, earlier or signal.SIG_DFL)
+            request.on_bus_error = None
+
+
 def _watch(pipe: int, request: StopRequest) -> None:
     """A thread, because Python runs no handler while the main thread is inside TensorFlow."""
     asked_once = False
     while received := os.read(pipe, 1):
+        if received[0] == signal.SIGBUS and request.on_bus_error:
+            request.on_bus_error()
         if received[0] == signal.SIGINT and asked_once:
             os._exit(128 + signal.SIGINT)
         if received[0] in _SIGNALS and not asked_once:

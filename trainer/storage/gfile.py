@@ -6,6 +6,7 @@ import errno
 import io
 import os
 import posixpath
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, BinaryIO
@@ -80,6 +81,21 @@ class GFileStore:
             )
             for name in names
         )
+
+    def files_under(self, folder: str) -> dict[str, Stat]:
+        found: dict[str, Stat] = {}
+        for name, is_dir in self.entries(folder):
+            path = posixpath.join(folder, name)
+            if is_dir:
+                found |= {f"{name}/{below}": stat for below, stat in self.files_under(path).items()}
+            else:
+                found[name] = self.stat(path)
+        return found
+
+    def download(self, path: str, local_path: str) -> None:
+        with self.open(path) as file, open(f"{local_path}.partial", "wb") as copy:
+            shutil.copyfileobj(file, copy, 1 << 24)
+        os.replace(f"{local_path}.partial", local_path)
 
     def stat(self, path: str) -> Stat:
         with _as_os_error(path):

@@ -36,3 +36,11 @@ class Store(Protocol):
 
     def remove(self, path: str) -> None:
         """Removes a file if it is there."""
+
+
+class Bucket(Store, Protocol):
+    def files_under(self, folder: str) -> dict[str, Stat]:
+        """Every object below the folder, by its relative name."""
+
+    def download(self, path: str, local_path: str) -> None:
+        """The file appears only when it is whole."""

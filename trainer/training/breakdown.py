@@ -10,7 +10,7 @@ from trainer import storage
 from trainer.config import Run
 from trainer.datasets import samples
 from trainer.datasets.classes import readable_name
-from trainer.datasets.image_set import FileSplit, Split
+from trainer.datasets.image_set import DecodedSplit, FileSplit, Split
 from trainer.errors import UsageError
 from trainer.storage.text import csv_text
 
@@ -69,6 +69,9 @@ def write_predictions(
 def _file_names(split: Split) -> Iterator[str]:
     if isinstance(split, FileSplit):
         yield from split.names
+        return
+    if isinstance(split, DecodedSplit):
+        yield from split.image_names
         return
     for sample in (sample for part in samples.parts_of(split) for sample in part.samples()):
         if isinstance(sample, samples.Fault):

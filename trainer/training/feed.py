@@ -10,7 +10,7 @@ from PIL import Image
 
 from trainer.config import Config
 from trainer.datasets import contact_sheet
-from trainer.datasets.image_set import Split
+from trainer.datasets.image_set import DecodedSplit, Split
 from trainer.pipeline import batches, diagnosis, on_device
 from trainer.pipeline.order import Stream
 from trainer.runtime.devices import Devices
@@ -21,9 +21,11 @@ _SAMPLE_IMAGES = 32
 _SAMPLE_BUFFER = 512
 
 
-def noise(config: Config, devices: Devices, replica_batch: int, image_size: int) -> Any:
+def noise(
+    config: Config, devices: Devices, replica_batch: int, image_size: int, decoded: bool = False
+) -> Any:
     """Batches that a compiled loop cannot tell from real ones."""
-    arguments = (config.input, image_size, replica_batch, devices.choices.resize_on)
+    arguments = (config.input, image_size, replica_batch, devices.choices.resize_on, decoded)
     return iter(batches.distribute(devices.strategy, lambda *_: batches.noise_batches(*arguments)))
 
 
@@ -41,6 +43,10 @@ class Feed:
             return self._batches(stream, image_size, self._layout.replica_batch)
 
         return iter(batches.distribute(self._devices.strategy, host_batches))
+
+    def noise(self, image_size: int) -> Any:
+        decoded = isinstance(self._split, DecodedSplit)
+        return noise(self._config, self._devices, self._layout.replica_batch, image_size, decoded)
 
     def sample_picture(self, classes: list[str], image_size: int) -> Image.Image:
         """Some training images, as the network gets them."""

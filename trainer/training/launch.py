@@ -10,7 +10,7 @@ from typing import Any
 from trainer import storage
 from trainer.config import Config, operative
 from trainer.datasets.cache import IndexCache
-from trainer.datasets.discovery import check_readable_in_place, discover, open_images
+from trainer.datasets.discovery import open_images
 from trainer.datasets.source import Request
 from trainer.errors import Stopped, UsageError
 from trainer.models import pretrained
@@ -22,6 +22,7 @@ from trainer.runtime.peers import Peers
 from trainer.runtime.signals import watch_signals
 from trainer.storage.lock import FolderLock, held
 from trainer.training import breakdown, continuity, delivery, plan, trained_model
+from trainer.training.data_access import find_data, read_faults_named
 from trainer.training.job import Job
 from trainer.training.timeline import Timeline
 
@@ -38,8 +39,7 @@ def train(config: Config, dry_run: bool = False, monitor: Monitor | None = None)
     peers = Peers(cluster, config.runtime.worker_timeout_seconds)
 
     with watch_signals() as stop, contextlib.ExitStack() as stack:
-        source = discover(config.input.data_dir)
-        check_readable_in_place(source.root, source.packed)
+        source = find_data(config)
         config, start_from = trained_model.starting_point(config)
         if dry_run:
             images = open_images(source, Request(config.input, monitor=monitor))
@@ -64,6 +64,7 @@ def train(config: Config, dry_run: bool = False, monitor: Monitor | None = None)
 
         cache = IndexCache(folder.data_index, write_run_copy=peers.is_chief)
         images = open_images(source, Request(config.input, cache=cache, monitor=monitor))
+        stack.enter_context(read_faults_named(images, peers, monitor.abort))
         Timeline.of(config.recipe, images.splits["train"].images)
         data = images.describe()
         facts = {f"data {key}": value for key, value in data.to_json().items() if key != "classes"}
@@ -96,10 +97,10 @@ def evaluate(config: Config, monitor: Monitor | None = None) -> dict[str, Any]:
         if peers.is_chief:
             breakdown.check_destinations(config.run)
         request = Request(config.input, ("validation",), monitor=monitor)
-        images = open_images(discover(config.input.data_dir), request)
+        images = open_images(find_data(config), request)
         trained = trained.named_after(images.classes)
         images = images.for_model(trained.classes)
-        with peers.joined(monitor.abort):
+        with peers.joined(monitor.abort), read_faults_named(images, peers, monitor.abort):
             facts = {
                 **operative.shared_settings(config),
                 "images": images.splits["validation"].images,
@@ -112,12 +113,6 @@ def evaluate(config: Config, monitor: Monitor | None = None) -> dict[str, Any]:
 
 def _check_runtime(config: Config) -> Cluster:
     process.prepare_process(config.runtime.tpu)
-    pod, data_dir = process.tpu_name(config.runtime.tpu), config.input.data_dir
-    if pod and config.runtime.device == "auto" and data_dir and not data_dir.startswith("gs://"):
-        raise UsageError(
-            f"The hosts of the TPU {pod} cannot read {storage.absolute(data_dir)}. Copy the data "
-            "to gs://, or on a single TPU VM unset TPU_NAME and Runtime.tpu."
-        )
     health.enforce(health.libraries(uses_gpus=config.runtime.device != "cpu"))
     cluster = read_cluster()
     choices.check_cluster(config.runtime, cluster)

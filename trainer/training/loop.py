@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import logging
+from collections.abc import Callable
 
 from trainer.errors import Stopped
 from trainer.monitor import Monitor, Update, format_dollars
@@ -38,6 +39,8 @@ class TrainingLoop:
     monitor: Monitor
     journal: Journal | None
     """Only the chief has one."""
+    check_data: Callable[[], None] = lambda: None
+    """Raises if what was read may not have been the data set, which no checkpoint must keep."""
 
     @property
     def step(self) -> int:
@@ -68,6 +71,7 @@ class TrainingLoop:
         return self.save(status, wait=True)
 
     def save(self, status: str, wait: bool = False) -> Summary:
+        self.check_data()
         summary = self.summary(status)
         if self.journal:
             progress = self.ledger.progress.model_copy(deep=True)

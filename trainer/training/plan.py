@@ -7,7 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 from trainer.config import Config
 from trainer.errors import UsageError
+from trainer.monitor import format_bytes
 from trainer.records.run import DataDescription
+from trainer.runtime import machine
 from trainer.runtime.choices import Choices, Hardware
 from trainer.training.timeline import Stage, Timeline
 
@@ -86,6 +88,8 @@ class Plan:
     footprints: dict[int, Footprint]
     """By image size."""
     has_boxes: bool
+    decoded_bytes: int = 0
+    """Of the files that are mapped into memory, if the data is decoded."""
 
     @property
     def parameters(self) -> int:
@@ -155,6 +159,8 @@ class Plan:
             "accumulation_steps": self.layout.accumulation_steps,
             "batch_norm_images": self.batch_norm_images,
             "resize_on": self.choices.resize_on,
+            "decoded_bytes": self.decoded_bytes or None,
+            "fits_memory": machine.can_cache(self.decoded_bytes) if self.decoded_bytes else None,
             "image_sizes": [stage.image_size for stage in self.timeline.stages(self.config.input)],
             "classes": len(self.data.classes),
             "train_images": self.data.train_images,
@@ -167,6 +173,16 @@ class Plan:
             "evaluation": evaluation_label(self.config),
             "notes": self.notes,
         }
+
+    @property
+    def _decoded_fit(self) -> str:
+        pixels, host = map(format_bytes, (self.decoded_bytes, machine.memory_bytes()))
+        if machine.can_cache(self.decoded_bytes):
+            return f"the {pixels} of pixels fit the host's {host}, and are read from disk once"
+        return (
+            f"the {pixels} of pixels do not fit the host's {host}, so the disk may set the pace; "
+            "a smaller `prepare --short_side` takes less"
+        )
 
     def rows(self) -> list[tuple[str, str]]:
         config, choices, layout, data = self.config, self.choices, self.layout, self.data
@@ -202,6 +218,7 @@ class Plan:
             + chosen("resize_on", f"; resized on the {choices.resize_on}"),
             "Data": f"{data.train_images:,} training and {data.validation_images:,} validation "
             f"images in {len(data.classes):,} classes ({data.form})",
+            **({"Memory": self._decoded_fit} if self.decoded_bytes else {}),
             "Batch": f"{layout.global_batch:,} = {layout.replicas} (replicas) × "
             f"{layout.accumulation_steps} (accumulation) × {layout.replica_batch} {batch_norm}",
             "Steps": f"{timeline.total_steps:,} = {recipe.epochs:g} epochs of "

@@ -15,7 +15,7 @@ from trainer.training import assembly, breakdown, continuity
 from trainer.training.checkpoints import Checkpoints
 from trainer.training.evaluation import Evaluator
 from trainer.training.failures import out_of_memory_explained
-from trainer.training.feed import Feed, noise
+from trainer.training.feed import Feed
 from trainer.training.job import Job
 from trainer.training.journal import Journal
 from trainer.training.ledger import Ledger
@@ -47,7 +47,8 @@ def train(job: Job, folder: RunFolder, lock: FolderLock) -> tuple[dict[str, Any]
     devices = assembly.open_devices(config, job.peers)
     plan = _plan(job, devices)
     job.monitor.facts("Plan", plan.rows())
-    checks = list(health.host(plan.choices.local_devices * (plan.hardware.kind == "gpu")))
+    gpus = plan.choices.local_devices if plan.hardware.kind == "gpu" else 0
+    checks = list(health.host(gpus, decoded=bool(plan.decoded_bytes)))
     if peers.is_chief:
         keep = config.run.keep_checkpoints
         # A moving average adds half again to the weights and their momentum.
@@ -76,10 +77,11 @@ def train(job: Job, folder: RunFolder, lock: FolderLock) -> tuple[dict[str, Any]
             ),
             job.monitor,
             journal,
+            images.check_unchanged,
         )
         log.info("Compiling, and trying a training step, an evaluation batch and a save.")
         for stage in reversed(plan.stages_from(progress.step)):
-            loop.train_step.rehearse(noise(config, devices, replica_batch, stage.image_size))
+            loop.train_step.rehearse(loop.feed.noise(stage.image_size))
         loop.evaluator.rehearse()
         summary = _run(job, loop, devices, folder, is_new)
     stopped = loop.pacer.signal if summary.status == "stopped" else None
@@ -107,6 +109,7 @@ def evaluate(job: Job, trained: TrainedModel) -> dict[str, Any]:
         state.write(tensors)
         evaluator = Evaluator(config, devices, state, split, layout.replica_batch)
         scores, plain = evaluator.run(job.monitor, _EVALUATION_STEPS_PER_LOOP, job.stop.check)
+        job.images.check_unchanged()
         if config.run.per_class_file or config.run.predictions_file:
             parts = job.peers.exchange(evaluator.main.per_image(job.monitor, job.stop.check))
             if job.peers.is_chief:
@@ -138,7 +141,15 @@ def _plan(job: Job, devices: Devices) -> Plan:
     layout = assembly.layout_of(config, devices, footprints[config.input.image_size])
     boxes = job.images.in_place("train").has_boxes
     return Plan(
-        config, devices.hardware, devices.choices, layout, timeline, data, footprints, boxes
+        config,
+        devices.hardware,
+        devices.choices,
+        layout,
+        timeline,
+        data,
+        footprints,
+        boxes,
+        job.images.mapped_bytes,
     )
 
 

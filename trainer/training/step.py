@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -37,6 +38,11 @@ def compiled(function: Callable[..., Any], devices: Devices) -> Callable[..., An
     program = tf.function(function, jit_compile=True, autograph=False)
     # Given a bare tf.function, MirroredStrategy would compile all replicas into one program.
     return lambda *arguments: program(*arguments)
+
+
+def _after(event: tf.Tensor, tensor: tf.Tensor) -> tf.Tensor:
+    with tf.control_dependencies([event]), tf.device(tensor.device):
+        return tf.identity(tensor)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,6 +83,7 @@ class TrainStep:
         self._accumulate = compiled(self._add_to_accumulators, devices)
         self._statistics = compiled(self._packed_statistics, devices)
         self._drain = compiled(self._empty_accumulators, devices)
+        self._count = compiled(self._images_so_far, devices)
         self.loop = tf.function(self._loop)
 
     def run(self, batches: Any, steps: int) -> LoopResult:
@@ -125,10 +132,14 @@ class TrainStep:
     @tf.autograph.experimental.do_not_convert
     def _one_pass(self, batches: Any, then: Callable[..., None], *arguments: Any) -> tf.Tensor:
         asked = tf.timestamp()
+        kind = self._devices.hardware.kind
+        idle_since = tf.maximum(asked, self._time_of_last_pass()) if kind == "gpu" else asked
         with tf.control_dependencies([asked]):
             batch = next(batches)
         with tf.control_dependencies(tf.nest.flatten(batch, expand_composites=True)):
-            waited = tf.timestamp() - asked
+            arrived = tf.timestamp()
+        if kind == "cpu":  # The pass may take every thread, and the clock would be read after it.
+            batch = tf.nest.map_structure(partial(_after, arrived), batch, expand_composites=True)
 
         if self._central:
             parts = self._strategy.run(self.forward_backward, (batch,))
@@ -138,7 +149,19 @@ class TrainStep:
             self._strategy.run(
                 lambda batch, *rest: then(self.forward_backward(batch), *rest), (batch, *arguments)
             )
-        return waited
+        return tf.nn.relu(arrived - idle_since)
+
+    def _time_of_last_pass(self) -> tf.Tensor:
+        """When it ends. A GPU works through a queue, so it may be busy while the host waits."""
+        images = self._strategy.experimental_local_results(self._beside_variables(self._count))[0]
+        with tf.device("CPU:0"):
+            # Always zero, but the host must have the count to know that.
+            arrived = tf.cast(tf.minimum(images, 0), tf.float64)
+            with tf.control_dependencies([arrived]):
+                return tf.timestamp() + arrived
+
+    def _images_so_far(self) -> tf.Tensor:
+        return get((self._accumulators or [self._sums])[-1])[-1]
 
     @tf.autograph.experimental.do_not_convert
     def _beside_variables(self, function: Callable[..., Any], *arguments: Any) -> Any:
@@ -155,7 +178,9 @@ class TrainStep:
             # The pixels tell replicas and passes apart, whatever the hardware.
             return tf.stack([get(state.step), tf.reduce_sum(tf.cast(batch["image"][0], tf.int64))])
 
-        pixels, partners, shares = augment(batch, self._config.input)
+        pixels, partners, shares = augment(
+            batch, self._config.input, self._devices.choices.resize_by
+        )
         images, labels = normalise(pixels, self._config.input), batch["label"]
         smoothing = self._config.recipe.label_smoothing
         with tf.GradientTape() as tape, dropout_seeded_by(seed):

@@ -1,1 +1,1 @@
-"""Converts a data set of any form into shuffled shards in the classic format."""
+"""Converts a data set of any form into shuffled shards: classic TFRecords, or decoded pixels."""

@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from trainer import storage
 from trainer.datasets import samples, tfrecord
 from trainer.datasets.image_set import (
+    DecodedSplit,
     FileSplit,
     Item,
     MemberSplit,
@@ -30,7 +31,7 @@ class Catalogue:
 
 
 def catalogue(split: StoredSplit, scratch: str, request: Request) -> Catalogue:
-    if isinstance(split, FileSplit | MemberSplit):
+    if isinstance(split, FileSplit | MemberSplit | DecodedSplit):
         return Catalogue(split.images, lambda indices: samples.items_of(split, indices))
     found: list[Item] = []
     if isinstance(split, RecordSplit):

@@ -56,6 +56,10 @@ def begin(destination: str, job: PrepareJob) -> None:
     job.write(_job_path(destination))
 
 
+def abandon(destination: str) -> None:
+    storage.store_for(destination).remove(_job_path(destination))
+
+
 def check_room(folder: str, needed: float) -> None:
     if storage.is_remote(folder):
         return

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import hashlib
 import logging
 import math
 import os
@@ -13,31 +14,34 @@ import numpy as np
 
 from trainer import storage
 from trainer.config import Input
-from trainer.datasets import pictures, samples
+from trainer.datasets import decoded
 from trainer.datasets.discovery import discover
-from trainer.datasets.image_set import FileSplit, ImageSet, ParquetSplit, StoredSplit
+from trainer.datasets.image_set import FileSplit, ImageSet
 from trainer.datasets.label_files import stem
+from trainer.datasets.pixel_files import PixelIndex
 from trainer.datasets.prepare import destination as dest
-from trainer.datasets.prepare import download
-from trainer.datasets.prepare.catalogue import catalogue
-from trainer.datasets.prepare.shard_writer import ShardTask, receipt_path, write_shard
+from trainer.datasets.prepare import download, room
+from trainer.datasets.prepare.catalogue import Catalogue, catalogue
+from trainer.datasets.prepare.shard_writer import ShardTask, index_path, receipt_path, write_shard
 from trainer.datasets.source import SPLITS, Request, Source
 from trainer.datasets.workers import in_parallel
 from trainer.errors import UsageError
-from trainer.monitor import Monitor
+from trainer.monitor import Monitor, format_bytes
 from trainer.records.manifest import (
     MANIFEST_NAME,
+    DecodedManifest,
     FinishedShard,
     Manifest,
-    ManifestSplit,
     PrepareJob,
+    Shard,
 )
 
 log = logging.getLogger(__name__)
 
 # These give full ImageNet its usual 1,024 and 128 shards.
 _IMAGES_PER_SHARD = {"train": 1252, "validation": 391}
-_RECORD_OVERHEAD_BYTES = 400
+# Decoding an image takes as long as copying this many.
+_COPIES_PER_DECODING = 10
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,6 +50,7 @@ class Options:
     short_side: int | None = None
     url: str | None = None
     input: Input = dataclasses.field(default_factory=Input)
+    decoded: bool = False
 
 
 def prepare(
@@ -78,6 +83,7 @@ def prepare(
         log.warning("Skipped: %s", message)
     return {
         "destination": destination,
+        "format": manifest.format,
         "classes": manifest.classes,
         "splits": {
             name: {"images": split.images, "shards": len(split.shards), "skipped": split.skipped}
@@ -103,81 +109,97 @@ def _convert(
     images.require("validation")
     for doubt in (*images.notes, *(text for text in images.doubts if "class order" not in text)):
         log.warning(doubt)
-    job = PrepareJob(source=images.fingerprint(), seed=options.seed, short_side=options.short_side)
+    job = PrepareJob(
+        source=images.fingerprint(),
+        seed=options.seed,
+        short_side=options.short_side,
+        decoded=options.decoded,
+    )
     manifest_path = storage.join(destination, MANIFEST_NAME)
     if earlier := Manifest.read_if_present(manifest_path):
-        if (earlier.source, earlier.seed, earlier.short_side) != (
-            job.source,
-            job.seed,
-            job.short_side,
-        ):
-            raise UsageError(f"{destination} holds another prepared data set. Choose another DEST.")
+        _check_prepared(earlier, job, destination, request)
         log.info("%s is already prepared.", destination)
         return earlier
 
     log.info("Preparing %s (%s).", images.root, images.form)
-    written = sum(
-        storage.store_for(destination).stat(storage.join(destination, entry.name)).size
-        for entry in storage.store_for(destination).entries(destination)
-        if not entry.is_dir
-    )
-    needed = sum(_bytes_needed(split, options, request) for split in images.splits.values())
-    dest.check_room(destination, needed - written)
-    dest.begin(destination, job)
-
-    manifest = Manifest(classes=images.classes, splits={}, **job.model_dump())
-    for name in filter(images.splits.__contains__, SPLITS):
-        tasks = _tasks(source, images, name, destination, scratch, options, request)
-        finished = _write_split(name, images, destination, tasks, request.monitor)
-        manifest.skipped += [message for one in finished for message in one.skipped]
-        manifest.splits[name] = ManifestSplit(
-            images=sum(one.shard.images for one in finished),
-            images_with_boxes=sum(one.with_boxes for one in finished),
-            skipped=sum(len(one.skipped) for one in finished),
-            per_class=np.sum([one.per_class for one in finished], 0).tolist(),
-            shards=[one.shard for one in finished],
-        )
+    if not storage.is_remote(images.root):
+        source.check_contents(images, request)
+    catalogues = _begin(images, job, destination, scratch, request)
+    splits, skipped = {}, []
+    for name, listed in catalogues.items():
+        tasks = _tasks(source, images, name, listed, destination, options)
+        finished = _write_split(name, images, destination, tasks, options, request.monitor)
+        shards = [one.shard for one in finished]
+        skipped += [message for one in finished for message in one.skipped]
+        splits[name] = {
+            "images": sum(shard.images for shard in shards),
+            "images_with_boxes": sum(one.with_boxes for one in finished),
+            "skipped": sum(len(one.skipped) for one in finished),
+            "per_class": np.sum([one.per_class for one in finished], 0).tolist(),
+            "shards": shards,
+        }
+        if options.decoded:
+            splits[name]["index"] = _write_index(name, shards, destination)
+            if not storage.is_remote(destination):
+                decoded.remember_as_checked(destination, shards, request.cache)
+    fields = {"classes": images.classes, "splits": splits, "skipped": skipped, **job.model_dump()}
+    manifest = DecodedManifest(format="decoded", **fields) if job.decoded else Manifest(**fields)
     manifest.write(manifest_path)
     return manifest
 
 
-def _bytes_needed(split: StoredSplit, options: Options, request: Request) -> float:
-    """The source's size, scaled by what conversion does to a few of its images."""
-    store = storage.store_for(split.folder)
+def _check_prepared(earlier: Manifest, job: PrepareJob, destination: str, request: Request) -> None:
+    made = (earlier.source, earlier.seed, earlier.short_side, earlier.format == "decoded")
+    if made != (job.source, job.seed, job.short_side, job.decoded):
+        raise UsageError(f"{destination} holds another prepared data set. Choose another DEST.")
+    prepared = discover(destination)
+    images = prepared.index(request)
+    images.require()
+    if not storage.is_remote(destination):
+        prepared.check_contents(images, request)
 
-    def size(name: str) -> int:
-        try:
-            return store.stat(storage.join(split.folder, name)).size
-        except FileNotFoundError:
-            return 0
 
-    chosen = split.names[:: len(split.names) // 5000 + 1]
-    total = sum(request.each("Measuring", size, chosen)) * len(split.names) / max(len(chosen), 1)
-    before = after = 1
-    first_part = next(samples.parts_of(split), samples.Part(0))
-    for _, sample in zip(range(16), first_part.samples(), strict=False):
-        if isinstance(sample, samples.Sample):
-            try:
-                after += len(pictures.for_shard(sample.content, options.short_side)[0])
-                before += len(sample.content)
-            except pictures.BadImage:
-                continue
-    unpacked = total * isinstance(split, ParquetSplit)
-    return 1.05 * total * after / before + unpacked + split.images * _RECORD_OVERHEAD_BYTES
+def _begin(
+    images: ImageSet, job: PrepareJob, destination: str, scratch: str, request: Request
+) -> dict[str, Catalogue]:
+    """Checks the space, and finds every image."""
+    store = storage.store_for(destination)
+    files = (entry.name for entry in store.entries(destination) if not entry.is_dir)
+    written = sum(store.stat(storage.join(destination, name)).size for name in files)
+    splits = {name: images.splits[name] for name in SPLITS if name in images.splits}
+    if not job.decoded:
+        needed = sum(room.for_records(split, job.short_side, request) for split in splits.values())
+        dest.check_room(destination, needed - written)
+        dest.begin(destination, job)
+        return {name: catalogue(split, scratch, request) for name, split in splits.items()}
+
+    dest.begin(destination, job)
+    try:
+        if not written:
+            dest.check_room(scratch, sum(room.for_unpacking(s, request) for s in splits.values()))
+        catalogues = {name: catalogue(split, scratch, request) for name, split in splits.items()}
+        needed = sum(room.for_pixels(one, job.short_side, request) for one in catalogues.values())
+        log.info("Decoded, the images will take about %s.", format_bytes(needed))
+        dest.check_room(destination, 1.02 * needed - written)
+    except UsageError:
+        if not written:  # So that the folder can be used with another --short_side.
+            dest.abandon(destination)
+        raise
+    return catalogues
 
 
 def _tasks(
     source: Source,
     images: ImageSet,
     name: str,
+    listed: Catalogue,
     destination: str,
-    scratch: str,
     options: Options,
-    request: Request,
 ) -> Iterator[ShardTask]:
-    listed, boxes = catalogue(images.splits[name], scratch, request), source.boxes(name)
+    boxes = source.boxes(name)
     # Even a small set gets a few shards, for several cores to write and several workers to read.
-    count = max(math.ceil(listed.images / _IMAGES_PER_SHARD[name]), min(listed.images // 100, 8), 1)
+    fewest = min(listed.images // 100, 64 if options.decoded else 8)
+    count = max(math.ceil(listed.images / _IMAGES_PER_SHARD[name]), fewest, 1)
     # Unlike the newer Generator, RandomState promises the same numbers in every NumPy release.
     order = np.random.RandomState(options.seed).permutation(listed.images)
     for number, indices in enumerate(np.array_split(order, count)):
@@ -185,23 +207,30 @@ def _tasks(
         stems = (stem(item.name) for item in items if boxes)
         yield ShardTask(
             destination,
-            f"{name}-{number:05}-of-{count:05}",
+            f"{name}-{number:05}-of-{count:05}" + (".pixels" if options.decoded else ""),
             items,
             listed.records,
             {image: boxes[image] for image in stems if image in boxes},
             images.classes,
             options.short_side,
             options.input.skip_damaged,
+            options.decoded,
         )
 
 
 def _write_split(
-    name: str, images: ImageSet, destination: str, tasks: Iterator[ShardTask], monitor: Monitor
+    name: str,
+    images: ImageSet,
+    destination: str,
+    tasks: Iterator[ShardTask],
+    options: Options,
+    monitor: Monitor,
 ) -> list[FinishedShard]:
     total, finished, done = images.splits[name].images, [], 0
     remote = storage.is_remote(images.root) or storage.is_remote(destination)
+    work = total * _COPIES_PER_DECODING if options.decoded else total
     with monitor.task(f"Writing {name}", total) as update:
-        for shard in in_parallel(_write_unless_written, tasks, total, remote):
+        for shard in in_parallel(_write_unless_written, tasks, work, remote):
             finished.append(shard)
             done += shard.shard.images
             update(done, "")
@@ -212,5 +241,19 @@ def _write_unless_written(task: ShardTask) -> FinishedShard:
     path = storage.join(task.destination, task.name)
     store = storage.store_for(path)
     earlier = FinishedShard.read_if_present(receipt_path(task.destination, task.name))
-    whole = earlier and store.exists(path) and store.stat(path).size == earlier.shard.bytes
-    return earlier if earlier and whole else write_shard(task)
+    if not earlier or not store.exists(path) or store.stat(path).size != earlier.shard.bytes:
+        return write_shard(task)
+    # A launch trusts the pixels that this machine has just prepared.
+    unchecked = task.decoded and not storage.is_remote(path)
+    if unchecked and decoded.sha256_of(path) != earlier.shard.sha256:
+        return write_shard(task)
+    return earlier
+
+
+def _write_index(split: str, shards: list[Shard], destination: str) -> Shard:
+    parts = (storage.read_bytes(index_path(destination, shard.name)) for shard in shards)
+    index, name = PixelIndex.joined(list(map(PixelIndex.from_bytes, parts))), f"{split}.index.npz"
+    content = index.to_bytes()
+    storage.store_for(destination).write(storage.join(destination, name), content)
+    digest = hashlib.sha256(content).hexdigest()
+    return Shard(name=name, images=len(index.labels), bytes=len(content), sha256=digest)

@@ -7,12 +7,14 @@ import hashlib
 import os
 import tempfile
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from trainer import storage
 from trainer.datasets import pictures, samples, tfrecord
 from trainer.datasets.classes import readable_name
 from trainer.datasets.image_set import BOX_KEYS, CLASSIC_KEYS, SYNSET_KEY, Item, RecordSplit
 from trainer.datasets.label_files import Box, stem
+from trainer.datasets.pixel_files import PixelIndex, to_stored
 from trainer.errors import UsageError
 from trainer.records.manifest import PREPARING, FinishedShard, Shard
 
@@ -27,10 +29,22 @@ class ShardTask:
     classes: list[str]
     short_side: int | None
     skip_damaged: bool
+    decoded: bool = False
 
 
 def receipt_path(destination: str, name: str) -> str:
     return storage.join(destination, PREPARING, f"{name}.json")
+
+
+def index_path(destination: str, name: str) -> str:
+    return storage.join(destination, PREPARING, f"{name}.npz")
+
+
+class _Stored(NamedTuple):
+    content: bytes
+    label: int
+    has_boxes: bool
+    entry: PixelIndex | None = None
 
 
 def write_shard(task: ShardTask) -> FinishedShard:
@@ -38,22 +52,26 @@ def write_shard(task: ShardTask) -> FinishedShard:
     scratch = tempfile.gettempdir() if remote else storage.join(task.destination, PREPARING)
     partial = os.path.join(scratch, f"{task.name}{f'.{os.getpid()}' * remote}.partial")
     digest, per_class, skipped, with_boxes = hashlib.sha256(), [0] * len(task.classes), [], 0
+    convert, entries = _as_pixels if task.decoded else _as_record, []
     with open(partial, "wb") as file:
         for item in task.items:
             sample = samples.read_item(item, task.records)
-            features = sample if isinstance(sample, samples.Fault) else to_features(sample, task)
-            if isinstance(features, samples.Fault):
+            stored = sample if isinstance(sample, samples.Fault) else convert(sample, task)
+            if isinstance(stored, samples.Fault):
                 if not task.skip_damaged:
-                    raise UsageError(f"{features} To leave such images out, pass --skip_damaged.")
-                skipped.append(str(features))
+                    raise UsageError(f"{stored} To leave such images out, pass --skip_damaged.")
+                skipped.append(str(stored))
                 continue
-            framed = tfrecord.frame(tfrecord.serialise_example(features))
-            file.write(framed)
-            digest.update(framed)
-            per_class[int(features[CLASSIC_KEYS.label][0]) - 1] += 1
-            with_boxes += BOX_KEYS[0] in features
+            file.write(stored.content)
+            digest.update(stored.content)
+            per_class[stored.label] += 1
+            with_boxes += stored.has_boxes
+            entries += [stored.entry] if stored.entry else []
         size = file.tell()
     path = storage.join(task.destination, task.name)
+    if task.decoded:
+        index = PixelIndex.joined(entries).to_bytes()
+        storage.store_for(path).write(index_path(task.destination, task.name), index)
     storage.store_for(path).move_in(partial, path)
     shard = Shard(name=task.name, images=sum(per_class), bytes=size, sha256=digest.hexdigest())
     finished = FinishedShard(
@@ -61,6 +79,25 @@ def write_shard(task: ShardTask) -> FinishedShard:
     )
     finished.write(receipt_path(task.destination, task.name))
     return finished
+
+
+def _as_record(sample: samples.Sample, task: ShardTask) -> _Stored | samples.Fault:
+    features = to_features(sample, task)
+    if isinstance(features, samples.Fault):
+        return features
+    framed = tfrecord.frame(tfrecord.serialise_example(features))
+    return _Stored(framed, sample.label, BOX_KEYS[0] in features)
+
+
+def _as_pixels(sample: samples.Sample, task: ShardTask) -> _Stored | samples.Fault:
+    try:
+        picture, original = pictures.decode_shrunk(sample.content, task.short_side)
+    except pictures.BadImage as error:
+        return samples.unreadable(sample.place, error)
+    boxes = list(zip(*_box_sides(sample, task, original), strict=False))
+    shape = picture.height, picture.width
+    entry = PixelIndex.of(shape, sample.label, boxes, os.fsencode(sample.file_name))
+    return _Stored(to_stored(picture), sample.label, bool(boxes), entry)
 
 
 def to_features(
@@ -83,10 +120,16 @@ def to_features(
         "image/height": [height],
         "image/width": [width],
     }
-    if sides := sample.boxes or _as_fractions(task.boxes.get(stem(sample.file_name), []), original):
+    if sides := _box_sides(sample, task, original):
         features |= dict(zip(BOX_KEYS, sides, strict=True))
         features["image/object/bbox/label"] = [sample.label + 1] * len(sides[0])
     return features
+
+
+def _box_sides(
+    sample: samples.Sample, task: ShardTask, size: tuple[int, int]
+) -> Sequence[Sequence[float]]:
+    return sample.boxes or _as_fractions(task.boxes.get(stem(sample.file_name), []), size)
 
 
 def _as_fractions(boxes: list[Box], size: tuple[int, int]) -> Sequence[Sequence[float]]:
