@@ -2,6 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 PEERS := .venv-peers/.ready
+COMPILERS := .venv-accelerators/.ready
 
 .PHONY: demo test test-all lint format bench image-test locks
 
@@ -49,4 +50,9 @@ $(READY): requirements/dev.txt setup.cfg
 $(PEERS): benchmarks/peers/requirements.txt
 	$(PYTHON) -m venv .venv-peers
 	.venv-peers/bin/python -m pip install --quiet -r $<
+	touch $@
+
+$(COMPILERS): benchmarks/accelerators/requirements.txt
+	$(PYTHON) -m venv .venv-accelerators
+	.venv-accelerators/bin/python -m pip install --quiet --no-deps -r $<
 	touch $@

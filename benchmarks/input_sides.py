@@ -1,18 +1,20 @@
 """One input pipeline, as a side of a comparison.
 
-python -m benchmarks.input_sides SHARDS (garden | decoding | METHOD RESIZE_ON [finished])
+python -m benchmarks.input_sides DATA_DIR (garden | decoding | METHOD RESIZE_ON [finished])
 """
 
 import itertools
+import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from benchmarks.peers.turns import serve
-from benchmarks.shards import split_in
+from benchmarks.peers.turns import Turns
 from trainer.config import Input
-from trainer.datasets.image_set import RecordSplit
+from trainer.datasets.discovery import discover, open_images
+from trainer.datasets.image_set import DecodedSplit, RecordSplit, Split
+from trainer.datasets.source import Request
 from trainer.runtime.process import prepare_process
 
 if "garden" not in sys.argv:
@@ -25,18 +27,30 @@ from trainer.pipeline.batches import training_batches
 from trainer.pipeline.crops import random_window
 from trainer.pipeline.order import Draw, Stream, seed_for
 
-BATCH, BATCHES_PER_TURN = 64, 16
+BATCH, IMAGES_PER_TURN = 256, 1024
 
 
-def play(dataset: tf.data.Dataset, finish: Callable[[Any], object] = len) -> None:
+def thread_seconds() -> dict[int, float]:
+    tasks = Path("/proc/self/task").iterdir()
+    return {int(t.name): int((t / "schedstat").read_text().split()[0]) / 1e9 for t in tasks}
+
+
+def play(
+    dataset: tf.data.Dataset, finish: Callable[[Any], object] = len, images: int = IMAGES_PER_TURN
+) -> None:
+    # TensorFlow's pools have started by now. They grow with the cores, and later threads do not.
+    pools = thread_seconds().keys() - {os.getpid()}
     batches, specs = iter(dataset), tf.nest.flatten(dataset.element_spec)
     size = sum(spec.shape.num_elements() * spec.dtype.size for spec in specs) / BATCH
-
-    def turn() -> None:
-        for batch in itertools.islice(batches, BATCHES_PER_TURN):
+    turns, warm = Turns(), None
+    for number in itertools.count():
+        for batch in itertools.islice(batches, images // BATCH):
             finish(batch)
-
-    serve(turn, BATCH * BATCHES_PER_TURN, {"kB an image": size / 1000})
+        serial = {thread: s for thread, s in thread_seconds().items() if thread not in pools}
+        warm = warm or serial
+        busiest = max(seconds - warm.get(thread, 0) for thread, seconds in serial.items())
+        each = busiest / max(number * images, 1)
+        turns.end(images, {"kB an image": size / 1000, "serial µs an image": each * 1e6})
 
 
 def garden(split: RecordSplit) -> None:
@@ -46,7 +60,7 @@ def garden(split: RecordSplit) -> None:
     play(input_fn(True, None, BATCH, drop_remainder=True, filenames=paths))
 
 
-def ours(split: RecordSplit, method: str, resize_on: str, finished: str = "") -> None:
+def ours(split: Split, method: str, resize_on: str, finished: str = "") -> None:
     """If `finished`, this CPU also does the device's part."""
     options = Input(resize_method=method)
     stream = Stream(0, BATCH, range(BATCH), 0, options.shuffle_buffer)
@@ -56,7 +70,9 @@ def ours(split: RecordSplit, method: str, resize_on: str, finished: str = "") ->
         return on_device.normalise(on_device.augment(batch, options).pixels, options)
 
     batches = training_batches(split, stream, options, 224, BATCH, resize_on)
-    play(batches, finish if finished else len)
+    # A turn on decoded data is a whole epoch, so that the first brings all of it into memory.
+    is_fast = isinstance(split, DecodedSplit) and resize_on == "device" and not finished
+    play(batches, finish if finished else len, split.images if is_fast else IMAGES_PER_TURN)
 
 
 def decoding(split: RecordSplit) -> None:
@@ -75,7 +91,8 @@ def decoding(split: RecordSplit) -> None:
 
 if __name__ == "__main__":
     folder, side, *rest = sys.argv[1:]
+    split = open_images(discover(folder), Request(splits=("train",))).in_place("train")
     if other := {"garden": garden, "decoding": decoding}.get(side):
-        other(split_in(Path(folder)))
+        other(split)
     else:
-        ours(split_in(Path(folder)), side, *rest)
+        ours(split, side, *rest)

@@ -1,52 +1,79 @@
-"""Our training input against Model Garden's, on the same shards, and against torchvision's.
+"""Our training input from each form of data, against Model Garden's, torchvision's and FFCV's.
 
 python -m benchmarks.input_speed FOLDER_OF_IMAGENET_JPEGS
 """
 
 import argparse
+import os
+import subprocess
 import tempfile
 from pathlib import Path
 
-from benchmarks.interleave import PEERS_PYTHON, Player, take_turns
-from benchmarks.shards import read_jpegs, write_shards
+from benchmarks.interleave import PEERS_PYTHON, Player, peer, take_turns
+from benchmarks.shards import read_jpegs, write_decoded, write_folders, write_shards
 from trainer.datasets.pictures import for_shard
 
 # Our reading comes in a cycle of one shuffle buffer, so a round covers exactly one.
 TURNS_PER_ROUND = 8
-COLUMNS = ["images/CPU-s", "images/s", "kB an image"]
+COLUMNS = ["images/CPU-s", "images/s", "kB an image", "serial µs an image"]
+FFCV = "benchmarks/peers/ffcv_speed.py"
 
 
-def side(shards: str, *arguments: str) -> list[Player]:
-    return [Player("-m", "benchmarks.input_sides", shards, *arguments)]
+def side(data: object, *arguments: str) -> list[Player]:
+    return [Player("-m", "benchmarks.input_sides", data, *arguments)]
 
 
-def ours(shards: str) -> dict[str, list[Player]]:
-    return {
-        "ours, bilinear on the device": side(shards, "bilinear", "device"),
-        "  with the device's work on this CPU": side(shards, "bilinear", "device", "finished"),
-        "ours, bicubic on the device": side(shards, "bicubic", "device"),
-        "ours, bilinear on the host": side(shards, "bilinear", "host"),
-        "ours, bicubic on the host": side(shards, "bicubic", "host"),
+def ffcv(name: str, jpegs: Path, file: Path, short_side: int = 0) -> dict[str, list[Player]]:
+    if subprocess.run([PEERS_PYTHON, "-c", "import ffcv"], capture_output=True).returncode:
+        print("FFCV is left out. docs/performance.md says how to install it.")
+        return {}
+    peer("ffcv_speed.py", "write", jpegs.resolve(), file, short_side)
+    return {name: [Player(FFCV, "read", file, python=PEERS_PYTHON)]}
+
+
+def from_jpegs(folder: Path, shards: str, scratch: Path, rounds: int) -> None:
+    print("Original JPEGs")
+    files = write_folders(read_jpegs(folder), scratch / "files")
+    script = ("benchmarks/peers/torch_speed.py", "input", folder.resolve())
+    sides = {
+        "Model Garden, bilinear": side(shards, "garden"),
+        "shards, resized on the device": side(shards, "bicubic", "device"),
+        "folders, resized on the device": side(files, "bicubic", "device"),
+        "shards, bicubic on the host": side(shards, "bicubic", "host"),
         "decoding alone": side(shards, "decoding"),
+        "torchvision, bilinear": [Player(*script, python=PEERS_PYTHON)],
+        **ffcv("FFCV, JPEGs", folder, scratch / "jpeg.ffcv"),
     }
+    take_turns(sides, COLUMNS, rounds, TURNS_PER_ROUND)
+
+
+def from_prepared(folder: Path, shards: str, scratch: Path, rounds: int) -> None:
+    print("Prepared data, against Model Garden on the originals")
+    jpegs = read_jpegs(folder)
+    shrunk = write_shards([for_shard(j, 320)[0] for j in jpegs], scratch / "shrunk").folder
+    small, full = (write_decoded(jpegs, scratch / f"decoded-{s}", s) for s in (320, None))
+    peers = ffcv("FFCV, raw pixels at 320", folder, scratch / "raw.ffcv", 320)
+    sides = {
+        "Model Garden, bilinear": side(shards, "garden"),
+        "JPEG shards at 320": side(shrunk, "bicubic", "device"),
+        "decoded at full size": side(full, "bicubic", "device"),
+        "decoded at 320": side(small, "bicubic", "device"),
+        "  with the device's work on this CPU": side(small, "bicubic", "device", "finished"),
+        "  bicubic on the host": side(small, "bicubic", "host"),
+        **peers,
+    }
+    take_turns(sides, COLUMNS, rounds, TURNS_PER_ROUND)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("jpegs", type=Path)
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--only", choices=["jpegs", "prepared"])
     arguments = parser.parse_args()
-    jpegs = read_jpegs(arguments.jpegs)
     with tempfile.TemporaryDirectory() as scratch:
-        full = write_shards(jpegs, Path(scratch, "full")).folder
-        small = write_shards([for_shard(j, 320)[0] for j in jpegs], Path(scratch, "small")).folder
-
-        print("Original JPEGs")
-        sides = {"Model Garden, bilinear": side(full, "garden"), **ours(full)}
-        script = ("benchmarks/peers/torch_speed.py", "input", arguments.jpegs.resolve())
-        sides["torchvision, bilinear"] = [Player(*script, python=PEERS_PYTHON)]
-        take_turns(sides, COLUMNS, arguments.rounds, TURNS_PER_ROUND)
-
-        print("Shrunk to a short side of 320")
-        sides = {"Model Garden on the originals": side(full, "garden"), **ours(small)}
-        take_turns(sides, COLUMNS, arguments.rounds, TURNS_PER_ROUND)
+        os.environ["RESNET_TRAINER_CACHE"] = f"{scratch}/cache"
+        originals = write_shards(read_jpegs(arguments.jpegs), Path(scratch, "shards")).folder
+        for name, compare in (("jpegs", from_jpegs), ("prepared", from_prepared)):
+            if arguments.only in (None, name):
+                compare(arguments.jpegs, originals, Path(scratch), arguments.rounds)

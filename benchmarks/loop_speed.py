@@ -10,7 +10,7 @@ from pathlib import Path
 
 from benchmarks import input_speed
 from benchmarks.interleave import Player, apart, compare, take_turns
-from benchmarks.shards import read_jpegs, write_shards
+from benchmarks.shards import DECODED_IMAGES, read_jpegs, write_decoded, write_shards
 from trainer.runtime.cluster import loopback_cluster
 
 TIMED = ("-m", "benchmarks.timed_training")
@@ -23,12 +23,20 @@ def new_run(shards: str, batch: int, *bindings: str) -> list[str]:
     return [*paths, f"Recipe.batch_size = {batch}", *bindings]
 
 
-def loop_against_input(shards: str, rounds: int) -> None:
-    bindings = ["Model.builder = @benchmarks.networks.near_free", "Runtime.xla = True"]
-    run = new_run(shards, 64, *bindings, "Recipe.learning_rate = 0.0001")
+def loop_against_input(data: str, resize_on: str, images_per_turn: int, rounds: int) -> None:
+    bindings = [
+        "Model.builder = @benchmarks.networks.near_free",
+        "Runtime.xla = True",
+        f"Runtime.resize_on = '{resize_on}'",
+        "Recipe.learning_rate = 0.0001",
+        # Here an epoch lasts a second, and on ImageNet minutes.
+        "Run.eval_every_epochs = 1000",
+    ]
     sides = {
-        "input alone": input_speed.side(shards, "bicubic", "host"),
-        "the whole loop": [Player(*TIMED, "--turn", 1024, *run)],
+        f"input alone, {Path(data).name}": input_speed.side(data, "bicubic", resize_on),
+        "the whole loop": [
+            Player(*TIMED, "--turn", images_per_turn, *new_run(data, 256, *bindings))
+        ],
     }
     take_turns(sides, ["images/s"], rounds, input_speed.TURNS_PER_ROUND)
 
@@ -83,7 +91,10 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["RESNET_TRAINER_CACHE"] = f"{scratch}/cache"
-        shards = write_shards(read_jpegs(arguments.jpegs), Path(scratch, "shards")).folder
-        loop_against_input(shards, arguments.rounds)
+        jpegs = read_jpegs(arguments.jpegs)
+        decoded = write_decoded(jpegs, Path(scratch, "decoded"), 320)
+        loop_against_input(str(decoded), "device", DECODED_IMAGES, arguments.rounds)
+        shards = write_shards(jpegs, Path(scratch, "shards")).folder
+        loop_against_input(shards, "host", 1024, arguments.rounds)
         compare({"ResNet-50, batch 16": lambda: launch_and_save(shards)}, arguments.rounds)
         scaling(shards, 3 * arguments.rounds)

@@ -1,13 +1,17 @@
-"""Shards made by repeating a few JPEGs."""
+"""Data sets made by repeating a few JPEGs."""
 
 import random
+import shutil
 from pathlib import Path
 
 from trainer.datasets.image_set import CLASSIC_KEYS, RecordSplit
+from trainer.datasets.prepare.job import Options, prepare
 from trainer.datasets.tfrecord import frame, serialise_example
+from trainer.monitor import Monitor
 
 # More records than either side's shuffle buffer holds, so that both keep reading.
 SHARDS, RECORDS_PER_SHARD, CLASSES = 16, 800, 10
+DECODED_IMAGES = 5120  # 2 to 3 GB, which no CPU's caches hold.
 
 
 def read_jpegs(folder: Path) -> list[bytes]:
@@ -31,6 +35,26 @@ def write_shards(jpegs: list[bytes], folder: Path) -> RecordSplit:
         (folder / name).write_bytes(b"".join(chosen))
     (folder / "validation-00000-of-00001").write_bytes(b"".join(records[:16]))
     return split
+
+
+def write_folders(
+    jpegs: list[bytes], folder: Path, images: int = SHARDS * RECORDS_PER_SHARD
+) -> Path:
+    for split, count in (("train", images), ("val", CLASSES)):
+        for number in range(count):
+            path = folder / split / f"class{number % CLASSES}" / f"{number}.JPEG"
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(jpegs[number % len(jpegs)])
+    return folder
+
+
+def write_decoded(
+    jpegs: list[bytes], folder: Path, short_side: int | None, images: int = DECODED_IMAGES
+) -> Path:
+    source = write_folders(jpegs, folder.with_suffix(".source"), images)
+    prepare(str(source), str(folder), Options(short_side=short_side, decoded=True), Monitor())
+    shutil.rmtree(source)
+    return folder
 
 
 def split_in(folder: Path) -> RecordSplit:

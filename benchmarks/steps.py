@@ -24,22 +24,29 @@ def training_step(config: Config) -> tuple[Any, ...]:
     return step, state, devices, layout
 
 
-def garden_step() -> Callable[[Any, Any], None]:
-    """From images and labels, with weight decay in the loss as Model Garden has it."""
-    import tensorflow as tf
+def garden_model() -> Any:
+    """With weight decay in the loss, as Model Garden has it."""
     import tf_keras as keras
     from official.vision.modeling import classification_model
     from official.vision.modeling.backbones import resnet
 
     decay = keras.regularizers.l2(5e-5)
     backbone = resnet.ResNet(50, kernel_regularizer=decay)
-    model = classification_model.ClassificationModel(backbone, 1000, kernel_regularizer=decay)
+    return classification_model.ClassificationModel(backbone, 1000, kernel_regularizer=decay)
+
+
+def garden_step() -> Callable[[Any, Any], None]:
+    """From images and labels."""
+    import tensorflow as tf
+    import tf_keras as keras
+
+    model = garden_model()
     optimizer = keras.optimizers.legacy.SGD(0.001, 0.9, nesterov=True)
     optimizer._create_all_weights(model.trainable_variables)
 
     def step(images: tf.Tensor, labels: tf.Tensor) -> None:
         with tf.GradientTape() as tape:
-            logits = model(images, training=True)
+            logits = tf.cast(model(images, training=True), tf.float32)
             losses = tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits)
             loss = tf.reduce_mean(losses) + tf.add_n(model.losses)
         optimizer.minimize(loss, model.trainable_variables, tape=tape)

@@ -1,0 +1,41 @@
+"""What to compile, and for which device."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import trainer
+from benchmarks.accelerators.targets import TARGETS
+from trainer.config import Config
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    target: str
+    program: str = "step"
+    gin_files: Sequence[str] = ()
+    gin_params: Sequence[str] = ()
+    batch: int | None = None
+    decoded: bool = False
+    cores: int = 1
+
+    @property
+    def images(self) -> int:
+        """In one micro-batch on one device."""
+        return self.batch or TARGETS[self.target].batch
+
+    def config(self) -> Config:
+        """The target's overlay and then the user's settings, for one device."""
+        config = trainer.load_config(
+            [*TARGETS[self.target].overlay, *self.gin_files], self.gin_params
+        )
+        passes = config.runtime.accumulation_steps
+        passes = 1 if passes == "auto" else passes
+        return config.updated(
+            {
+                "Recipe.batch_size": self.images * passes * self.cores,
+                "Runtime.accumulation_steps": passes,
+                **dict.fromkeys(
+                    ("Runtime.num_devices", "Runtime.strategy", "Runtime.all_reduce"), "auto"
+                ),
+            }
+        )
