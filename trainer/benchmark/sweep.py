@@ -70,7 +70,10 @@ def outcome(result: Result) -> str:
 
 def check_data(config: Config, wanted: list[Cell], monitor: Monitor) -> ImageSet | None:
     if config.input.data_dir is not None:
-        return open_images(find_data(config), Request(config.input, ("train",), monitor=monitor))
+        return open_images(
+            find_data(config.input, config.runtime),
+            Request(config.input, ("train",), monitor=monitor),
+        )
     if any(cell.data == "real" for cell in wanted):
         raise UsageError("Timing real data needs a data set. Pass --data_dir.")
     return None

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable, Iterator
 
 from trainer import storage
-from trainer.config import Config, operative
+from trainer.config import Config, Input, Runtime, operative
 from trainer.datasets import listing
 from trainer.datasets.source import SPLITS, Request
 from trainer.errors import TrainerError, UsageError
@@ -34,7 +34,7 @@ def examine(config: Config, monitor: Monitor) -> list[Check]:
         checks += _on_devices(config, alone=peers.status != "ok")
     checks.append(peers)
     if config.input.data_dir:
-        checks.append(_attempt("data", lambda: _data(config)))
+        checks.append(_attempt("data", lambda: _data(config.input, config.runtime)))
     else:
         checks.append(Check("data", "warning", "Not checked.", "Pass --data_dir."))
     if weights := config.model.weights:
@@ -77,9 +77,9 @@ def _peers(monitor: Monitor) -> str:
         ) from None
 
 
-def _data(config: Config) -> str:
+def _data(options: Input, runtime: Runtime | None = None) -> str:
     """Opens one file. `verify` reads them all."""
-    source, options = find_data(config), config.input
+    source = find_data(options, runtime or Runtime())
     if source.memory_mapped:
         source.index(Request(options))
     present = source.split_names | ({"validation"} if options.holdout_fraction else set())

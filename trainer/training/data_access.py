@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable
 
-from trainer.config import Config
+from trainer.config import Input, Runtime
 from trainer.datasets.discovery import check_readable_in_place, discover
 from trainer.datasets.image_set import ImageSet
 from trainer.datasets.source import Source
@@ -15,10 +15,10 @@ from trainer.runtime.peers import Peers
 from trainer.runtime.signals import bus_errors_handled
 
 
-def find_data(config: Config) -> Source:
-    source = discover(config.input.data_dir)
+def find_data(options: Input, runtime: Runtime) -> Source:
+    source = discover(options.data_dir)
     check_readable_in_place(source.root, source.packed)
-    pod = process.tpu_name(config.runtime.tpu) if config.runtime.device == "auto" else None
+    pod = process.tpu_name(runtime.tpu) if runtime.device == "auto" else None
     if pod and source.memory_mapped:
         raise UsageError(
             f"The hosts of the TPU {pod} cannot read {source.root}: decoded data is mapped into "

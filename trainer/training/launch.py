@@ -39,7 +39,7 @@ def train(config: Config, dry_run: bool = False, monitor: Monitor | None = None)
     peers = Peers(cluster, config.runtime.worker_timeout_seconds)
 
     with watch_signals() as stop, contextlib.ExitStack() as stack:
-        source = find_data(config)
+        source = find_data(config.input, config.runtime)
         config, start_from = trained_model.starting_point(config)
         if dry_run:
             images = open_images(source, Request(config.input, monitor=monitor))
@@ -97,7 +97,7 @@ def evaluate(config: Config, monitor: Monitor | None = None) -> dict[str, Any]:
         if peers.is_chief:
             breakdown.check_destinations(config.run)
         request = Request(config.input, ("validation",), monitor=monitor)
-        images = open_images(find_data(config), request)
+        images = open_images(find_data(config.input, config.runtime), request)
         trained = trained.named_after(images.classes)
         images = images.for_model(trained.classes)
         with peers.joined(monitor.abort), read_faults_named(images, peers, monitor.abort):
