@@ -15,6 +15,7 @@ from trainer.config import Input
 from trainer.datasets.discovery import discover, open_images
 from trainer.datasets.image_set import DecodedSplit, RecordSplit, Split
 from trainer.datasets.source import Request
+from trainer.runtime import machine
 from trainer.runtime.process import prepare_process
 
 if "garden" not in sys.argv:
@@ -38,7 +39,8 @@ def thread_seconds() -> dict[int, float]:
 def play(
     dataset: tf.data.Dataset, finish: Callable[[Any], object] = len, images: int = IMAGES_PER_TURN
 ) -> None:
-    # TensorFlow's pools have started by now. They grow with the cores, and later threads do not.
+    # Pools grow with the cores, so they do not count as serial. TensorFlow's have started by now.
+    # The iterator adds one of a thread a core, which are the busiest since they make the images.
     pools = thread_seconds().keys() - {os.getpid()}
     batches, specs = iter(dataset), tf.nest.flatten(dataset.element_spec)
     size = sum(spec.shape.num_elements() * spec.dtype.size for spec in specs) / BATCH
@@ -48,8 +50,8 @@ def play(
             finish(batch)
         serial = {thread: s for thread, s in thread_seconds().items() if thread not in pools}
         warm = warm or serial
-        busiest = max(seconds - warm.get(thread, 0) for thread, seconds in serial.items())
-        each = busiest / max(number * images, 1)
+        busy = sorted(seconds - warm.get(thread, 0) for thread, seconds in serial.items())
+        each = busy[-1 - machine.cpu_count()] / max(number * images, 1)
         turns.end(images, {"kB an image": size / 1000, "serial µs an image": each * 1e6})
 
 

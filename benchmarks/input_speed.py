@@ -15,7 +15,7 @@ from trainer.datasets.pictures import for_shard
 
 # Our reading comes in a cycle of one shuffle buffer, so a round covers exactly one.
 TURNS_PER_ROUND = 8
-COLUMNS = ["images/CPU-s", "images/s", "kB an image", "serial µs an image"]
+COLUMNS = ["images/CPU-s", "images/s", "kB an image"]
 FFCV = "benchmarks/peers/ffcv_speed.py"
 
 
@@ -65,15 +65,31 @@ def from_prepared(folder: Path, shards: str, scratch: Path, rounds: int) -> None
     take_turns(sides, COLUMNS, rounds, TURNS_PER_ROUND)
 
 
+def serial_threads(folder: Path, shards: str, scratch: Path, rounds: int) -> None:
+    print("The busiest thread that more cores would not relieve")
+    jpegs = read_jpegs(folder)
+    data = {
+        "shards": shards,
+        "folders": write_folders(jpegs, scratch / "files"),
+        "decoded at 320": write_decoded(jpegs, scratch / "decoded-320", 320),
+    }
+    sides = {"Model Garden": side(shards, "garden")}
+    sides |= {name: side(path, "bicubic", "device") for name, path in data.items()}
+    # Each figure covers all the turns so far.
+    take_turns(sides, ["serial µs an image"], 1, rounds * TURNS_PER_ROUND)
+
+
+PARTS = {"jpegs": from_jpegs, "prepared": from_prepared, "threads": serial_threads}
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("jpegs", type=Path)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--only", choices=["jpegs", "prepared"])
+    parser.add_argument("--only", choices=PARTS)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["RESNET_TRAINER_CACHE"] = f"{scratch}/cache"
         originals = write_shards(read_jpegs(arguments.jpegs), Path(scratch, "shards")).folder
-        for name, compare in (("jpegs", from_jpegs), ("prepared", from_prepared)):
+        for name, compare in PARTS.items():
             if arguments.only in (None, name):
                 compare(arguments.jpegs, originals, Path(scratch), arguments.rounds)

@@ -51,6 +51,8 @@ def write_folders(
 def write_decoded(
     jpegs: list[bytes], folder: Path, short_side: int | None, images: int = DECODED_IMAGES
 ) -> Path:
+    if folder.exists():
+        return folder
     source = write_folders(jpegs, folder.with_suffix(".source"), images)
     prepare(str(source), str(folder), Options(short_side=short_side, decoded=True), Monitor())
     shutil.rmtree(source)
