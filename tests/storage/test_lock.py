@@ -1,5 +1,7 @@
 import sys
+import threading
 import time
+import types
 import uuid
 
 import pytest
@@ -57,3 +59,38 @@ def test_a_job_that_lost_its_lease_stops(bucket):
             mine.check()
     mine.release()
     assert lock.holder(bucket)["token"] == "usurper"
+
+
+def test_a_lease_that_cannot_be_read_is_not_taken_for_none(bucket):
+    store, path = storage.store_for(bucket), f"{bucket}/.lock"
+    store.write(path, b'{"token": "living", "expi')
+    renewal = threading.Timer(0.5, store.write, (path, b'{"token": "living", "expires": 1e12}'))
+    renewal.start()
+    with pytest.raises(UsageError, match="Another job"):
+        lock.lock_for(bucket).acquire()
+    renewal.join()
+
+
+def test_of_two_jobs_one_wins_however_late_the_others_write_lands(tmp_path, monkeypatch):
+    monkeypatch.setattr(lock, "LEASE_SECONDS", 9.0)
+    slow, quick = lock.Lease(str(tmp_path)), lock.Lease(str(tmp_path))
+    renew, writing, refused = slow._renew, threading.Event(), threading.Event()
+    slow._renew = lambda: (writing.set(), refused.wait(60), renew())
+    first = threading.Thread(target=slow.acquire)
+    first.start()
+    writing.wait(60)
+    with pytest.raises(UsageError, match="Another job"):
+        quick.acquire()
+    refused.set()
+    first.join()
+    assert [path.name for path in tmp_path.iterdir()] == [".lock"]
+    assert (lock.holder(str(tmp_path))["token"], len(slow._claim())) == (slow.token, 512)
+    slow.release()
+
+
+def test_a_mounted_bucket_gets_a_lease(tmp_path, monkeypatch):
+    mounts = {"/": "ext4", f"{tmp_path}/gcs": "fuse.gcsfuse", f"{tmp_path}/gcs/disk": "ext4"}
+    listed = [types.SimpleNamespace(mountpoint=at, fstype=kind) for at, kind in mounts.items()]
+    monkeypatch.setattr(lock.psutil, "disk_partitions", lambda all: listed)
+    kinds = [type(lock.lock_for(f"{tmp_path}/{f}/run")) for f in ("gcs", "gcs2", "gcs/disk")]
+    assert kinds == [lock.Lease, lock.FolderLock, lock.FolderLock]

@@ -13,7 +13,7 @@ from trainer.datasets.image_set import BOX_KEYS, FileSplit, RecordSplit, Split
 Sample = dict[str, tf.Tensor]
 """`encoded` and `label`; if asked for, `boxes` as rows of ymin, xmin, ymax and xmax."""
 
-_READ_BUFFER_BYTES = 4 << 20
+_READ_BUFFER_BYTES = 16 << 20  # Each is one request to a bucket.
 
 
 class ShardLine:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import importlib
 import importlib.util
 import os
 import subprocess
 import sys
+from collections.abc import Iterator
 
 from trainer.errors import UsageError
 
@@ -24,6 +26,13 @@ for line in sys.stdin.buffer:
 """
 # M_TRIM_THRESHOLD, M_TOP_PAD and M_MMAP_THRESHOLD.
 _MALLOC_SETTINGS = {-1: 2**30, -2: 2**26, -3: 2**25}
+_GIVE_ACCESS = (
+    "CUDA_VISIBLE_DEVICES",
+    "TPU_LOAD_LIBRARY",
+    "NEXT_PLUGGABLE_DEVICE_USE_C_API",
+    "TF_PLUGGABLE_DEVICE_LIBRARY_PATH",
+)
+_withheld: dict[str, str | None] = {}
 
 
 def tpu_name(configured: str | None) -> str | None:
@@ -42,6 +51,11 @@ def prepare_process(tpu: str | None = None) -> None:
     os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
     os.environ.setdefault("TF_USE_LEGACY_KERAS", "1")
     os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
+    # Reads from gs:// fetch exactly what is asked for, and the readers keep their own buffers.
+    # Otherwise each takes a block of 64 MiB, or in the TPU build 512 MiB, cached up to 160 GiB.
+    os.environ.setdefault("GCS_READ_CACHE_BLOCK_SIZE_MB", "0")
+    os.environ.setdefault("GCS_READ_CACHE_MAX_SIZE_MB", "0")
+    _use_the_wheels_ptxas()
     _keep_freed_memory()
     if tpu_name(tpu):
         if "tensorflow" in sys.modules and "TF_PLUGGABLE_DEVICE_LIBRARY_PATH" in os.environ:
@@ -55,6 +69,17 @@ def prepare_process(tpu: str | None = None) -> None:
         library = importlib.import_module("libtpu").get_library_path()
         os.environ.setdefault("NEXT_PLUGGABLE_DEVICE_USE_C_API", "true")
         os.environ.setdefault("TF_PLUGGABLE_DEVICE_LIBRARY_PATH", library)
+
+
+def _use_the_wheels_ptxas() -> None:
+    """XLA would prefer a CUDA toolkit's, and CUDA 13's refuses the V100."""
+    flags, folder = os.environ.get("XLA_FLAGS", ""), _in_a_wheel("nvidia/cuda_nvcc")
+    if folder and "xla_gpu_cuda_data_dir" not in flags:
+        os.environ["XLA_FLAGS"] = f'{flags} --xla_gpu_cuda_data_dir="{folder}"'.strip()
+
+
+def _in_a_wheel(name: str) -> str | None:
+    return next(filter(os.path.exists, (os.path.join(folder, name) for folder in sys.path)), None)
 
 
 def _keep_freed_memory() -> None:
@@ -72,12 +97,32 @@ def leave_tpu_chips_alone() -> None:
     os.environ.pop("TF_PLUGGABLE_DEVICE_LIBRARY_PATH", None)
 
 
+@contextlib.contextmanager
+def accelerators_left_alone() -> Iterator[None]:
+    """For commands that may import TensorFlow, if only for a bucket, beside a running job."""
+    global _withheld
+    earlier, before = _withheld, {name: os.environ.get(name) for name in _GIVE_ACCESS}
+    _withheld = earlier or before
+    leave_tpu_chips_alone()
+    os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
+    try:
+        yield
+    finally:
+        _withheld = earlier
+        for name, value in before.items():
+            os.environ.pop(name, None)
+            os.environ.update({} if value is None else {name: value})
+
+
+def environment_with_accelerators() -> dict[str, str]:
+    """For a child that is to use them."""
+    return {name: value for name, value in (os.environ | _withheld).items() if value is not None}
+
+
 def load_nccl() -> None:
     """TensorFlow's library path covers every CUDA wheel but NCCL's."""
-    for folder in sys.path:
-        if os.path.exists(library := os.path.join(folder, "nvidia/nccl/lib/libnccl.so.2")):
-            ctypes.CDLL(library)
-            return
+    if library := _in_a_wheel("nvidia/nccl/lib/libnccl.so.2"):
+        ctypes.CDLL(library)
 
 
 def filter_native_logs() -> None:

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import errno
-import io
+import functools
 import os
 import posixpath
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Any, BinaryIO
+from typing import BinaryIO, cast
 
 import tensorflow as tf
+from tensorflow.python.lib.io import _pywrap_file_io
 
+from trainer.storage.ranges import RangeReader
 from trainer.storage.store import Entry, Stat
 
 gfile = tf.io.gfile
@@ -30,31 +32,12 @@ def _as_os_error(path: str) -> Iterator[None]:
         raise OSError(errno.EIO, error.message, path) from error
 
 
-class _Reader(io.RawIOBase):
-    """Gives a GFile the interface that tarfile, Pillow and pyarrow expect."""
-
-    def __init__(self, path: str) -> None:
-        self._path = path
-        with _as_os_error(path):
-            gfile.stat(path)  # GFile opens lazily.
-            self._file = gfile.GFile(path, "rb")
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        with _as_os_error(self._path):
-            content = self._file.read(len(buffer))
-        buffer[: len(content)] = content
-        return len(content)
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        with _as_os_error(self._path):
-            self._file.seek(offset, whence)
-            return self._file.tell()
+def _fetch(path: str, start: int, length: int) -> bytes:
+    with _as_os_error(path):
+        # GFile's own stream would fetch 512 kB at a time, whatever is asked for.
+        stream = _pywrap_file_io.BufferedInputStream(path, length)
+        stream.seek(start)
+        return stream.read(length)
 
 
 class GFileStore:
@@ -103,7 +86,7 @@ class GFileStore:
         return Stat(result.length, result.mtime_nsec)
 
     def open(self, path: str) -> BinaryIO:
-        return io.BufferedReader(_Reader(path), buffer_size=1 << 20)
+        return cast(BinaryIO, RangeReader(functools.partial(_fetch, path), self.stat(path).size))
 
     def write(self, path: str, content: bytes) -> None:
         with _as_os_error(path):

@@ -8,6 +8,9 @@ from typing import BinaryIO
 
 from trainer.storage.store import Entry, Stat
 
+# SageMaker's markers, which come and go beside the files that it uploads.
+_PASSING = (".sagemaker-uploading", ".sagemaker-uploaded")
+
 
 class LocalStore:
     def exists(self, path: str) -> bool:
@@ -19,7 +22,8 @@ class LocalStore:
     def entries(self, folder: str) -> list[Entry]:
         try:
             with os.scandir(folder) as children:
-                return sorted(Entry(child.name, child.is_dir()) for child in children)
+                lasting = (child for child in children if not child.name.endswith(_PASSING))
+                return sorted(Entry(child.name, child.is_dir()) for child in lasting)
         except FileNotFoundError:
             return []
 

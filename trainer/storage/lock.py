@@ -6,7 +6,9 @@ import contextlib
 import fcntl
 import json
 import logging
+import math
 import os
+import random
 import socket
 import threading
 import time
@@ -14,12 +16,21 @@ import uuid
 from collections.abc import Iterator
 from typing import Any
 
+import psutil
+
 from trainer import storage
 from trainer.errors import TrainerError, UsageError
 
 log = logging.getLogger(__name__)
 
 LEASE_SECONDS = 45.0
+# A mounted bucket may show a file as it was a minute ago.
+_MOUNTED_LEASES = 3
+_MOUNTED_BUCKETS = ("fuse", "fuse.gcsfuse", "fuse.s3fs", "fuse.mountpoint-s3", "fuse.rclone")
+# Claims are padded to this, since a store may pair a new claim with the old one's length.
+_CLAIM_BYTES = 512
+_BID = ".bid-"
+_BIDDING_ROUNDS = 4  # Together they last less than a bid does.
 
 
 def _path(folder: str) -> str:
@@ -33,6 +44,14 @@ def holder(folder: str) -> dict[str, Any]:
     except (FileNotFoundError, NotADirectoryError, ValueError):
         return {}
     return found if isinstance(found, dict) else {}
+
+
+def _expiry(claim: bytes | None) -> float:
+    """A claim that cannot be read may be a living job's."""
+    try:
+        return 0 if claim is None else float(json.loads(claim).get("expires", 0))
+    except (ValueError, TypeError, AttributeError):
+        return math.inf
 
 
 class FolderLock:
@@ -66,7 +85,7 @@ class FolderLock:
 
     def _claim(self, **more: Any) -> bytes:
         claim = {"token": self.token, "host": socket.gethostname(), "pid": os.getpid(), **more}
-        return json.dumps(claim).encode()
+        return json.dumps(claim).encode().ljust(_CLAIM_BYTES)
 
     def _in_use(self) -> UsageError:
         other = holder(self.folder)
@@ -79,33 +98,63 @@ class FolderLock:
 class Lease(FolderLock):
     """A claim on an object store that expires unless its holder keeps renewing it."""
 
-    def __init__(self, folder: str) -> None:
+    def __init__(self, folder: str, seconds: float | None = None) -> None:
         super().__init__(folder)
+        self._seconds = seconds or LEASE_SECONDS
         self._store = storage.store_for(folder)
         self._released = threading.Event()
         self._lost = False
         self._renewer = threading.Thread(target=self._keep_renewing, daemon=True)
 
     def acquire(self) -> None:
-        earlier = holder(self.folder)
+        earlier = self._lease()
         # Capped, since the other machine's clock may be ahead of ours.
-        wait = min(earlier.get("expires", 0) - time.time(), LEASE_SECONDS)
+        wait = min(_expiry(earlier) - time.time(), self._seconds)
         if wait > 0:
             log.info("Waiting up to %.0f s for the last job's lease on the folder to end.", wait)
         deadline = time.monotonic() + wait
-        while time.monotonic() < deadline:
+        while time.monotonic() < deadline and self._lease() == earlier:
             time.sleep(LEASE_SECONDS / 45)
-            now = holder(self.folder)
-            if not now:
-                break
-            if now != earlier:
+        with self._as_only_bidder():
+            if self._lease() not in (None, earlier):
                 raise self._in_use()
-        self._renew()
-        # Of two jobs that claim together, the later write wins.
-        time.sleep(LEASE_SECONDS / 45)
-        if holder(self.folder).get("token") != self.token:
-            raise self._in_use()
+            self._renew()
         self._renewer.start()
+
+    def _lease(self) -> bytes | None:
+        try:
+            return storage.read_bytes(_path(self.folder))
+        except FileNotFoundError:
+            return None
+
+    @contextlib.contextmanager
+    def _as_only_bidder(self) -> Iterator[None]:
+        """Each writes its bid and then lists them, so of two jobs at least one sees the other."""
+        bid = storage.join(self.folder, _BID + self.token)
+        try:
+            for attempt in range(_BIDDING_ROUNDS):
+                self._store.write(bid, self._claim(expires=time.time() + LEASE_SECONDS))
+                if not self._other_bids():
+                    yield
+                    return
+                self._store.remove(bid)
+                time.sleep(random.SystemRandom().uniform(1, 2) * 2**attempt * LEASE_SECONDS / 90)
+        finally:
+            self._store.remove(bid)
+        raise self._in_use()
+
+    def _other_bids(self) -> bool:
+        """Also removes those of jobs that died while bidding."""
+        found = False
+        for name, _ in self._store.entries(self.folder):
+            if name.startswith(_BID) and name != _BID + self.token:
+                path = storage.join(self.folder, name)
+                with contextlib.suppress(FileNotFoundError):
+                    if _expiry(storage.read_bytes(path)) < time.time():
+                        self._store.remove(path)
+                    else:
+                        found = True
+        return found
 
     def check(self) -> None:
         if self._lost:
@@ -123,7 +172,7 @@ class Lease(FolderLock):
             self._store.remove(_path(self.folder))
 
     def _renew(self) -> None:
-        self._store.write(_path(self.folder), self._claim(expires=time.time() + LEASE_SECONDS))
+        self._store.write(_path(self.folder), self._claim(expires=time.time() + self._seconds))
 
     def _keep_renewing(self) -> None:
         while not self._released.wait(LEASE_SECONDS / 4):
@@ -137,7 +186,19 @@ class Lease(FolderLock):
 
 
 def lock_for(folder: str) -> FolderLock:
-    return Lease(folder) if storage.is_remote(folder) else FolderLock(folder)
+    if storage.is_remote(folder):
+        return Lease(folder)
+    # There the kernel's lock succeeds, and other machines never see it.
+    if _file_system_of(folder) in _MOUNTED_BUCKETS:
+        return Lease(folder, _MOUNTED_LEASES * LEASE_SECONDS)
+    return FolderLock(folder)
+
+
+def _file_system_of(folder: str) -> str:
+    path = os.path.realpath(folder) + "/"
+    mounts = reversed(psutil.disk_partitions(all=True))  # A later one hides an earlier.
+    above = [m for m in mounts if path.startswith(m.mountpoint.rstrip("/") + "/")]
+    return max(above, key=lambda mount: len(mount.mountpoint)).fstype if above else ""
 
 
 @contextlib.contextmanager

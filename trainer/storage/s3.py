@@ -5,17 +5,17 @@ from __future__ import annotations
 import contextlib
 import errno
 import functools
-import io
 import logging
 import os
 import time
 from collections.abc import Callable, Iterator
-from typing import Any, BinaryIO, TypeVar
+from typing import Any, BinaryIO, TypeVar, cast
 
 import boto3
 from botocore import exceptions
 from botocore.config import Config
 
+from trainer.storage.ranges import RangeReader
 from trainer.storage.store import Entry, Stat
 
 log = logging.getLogger(__name__)
@@ -93,36 +93,9 @@ def _request(path: str, call: Callable[[Any], Result]) -> Result:
             return result
 
 
-class _Reader(io.RawIOBase):
-    def __init__(self, path: str, size: int) -> None:
-        self._path, self._size, self._position = path, size, 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._size)[whence]
-        return self._position
-
-    def readall(self) -> bytes:
-        return self._fetch(self._size)
-
-    def readinto(self, buffer: Any) -> int:
-        content = self._fetch(len(buffer))
-        buffer[: len(content)] = content
-        return len(content)
-
-    def _fetch(self, size: int) -> bytes:
-        start, end = self._position, min(self._position + size, self._size)
-        if start >= end:
-            return b""
-        wanted = {**_parts(self._path), "Range": f"bytes={start}-{end - 1}"}
-        content = _request(self._path, lambda s3: s3.get_object(**wanted)["Body"].read())
-        self._position += len(content)
-        return content
+def _fetch(path: str, start: int, length: int) -> bytes:
+    wanted = {**_parts(path), "Range": f"bytes={start}-{start + length - 1}"}
+    return _request(path, lambda s3: s3.get_object(**wanted)["Body"].read())
 
 
 class S3Store:
@@ -161,7 +134,7 @@ class S3Store:
         return Stat(head["ContentLength"], int(head["LastModified"].timestamp()) * 10**9)
 
     def open(self, path: str) -> BinaryIO:
-        return io.BufferedReader(_Reader(path, self.stat(path).size), buffer_size=1 << 20)
+        return cast(BinaryIO, RangeReader(functools.partial(_fetch, path), self.stat(path).size))
 
     def write(self, path: str, content: bytes) -> None:
         _request(path, lambda s3: s3.put_object(**_parts(path), Body=content))
