@@ -2,6 +2,7 @@
 
 import configparser
 import re
+import subprocess
 
 import pytest
 import yaml
@@ -50,3 +51,15 @@ def test_locks_satisfy_setup_cfg(lock, extras):
     ]
     for requirement in map(Requirement, "".join(texts).split()):
         assert pins[requirement.name] in requirement.specifier
+
+
+def test_cloud_build_is_sent_what_it_needs_and_no_stray_file(tmp_path):
+    """.gcloudignore has the syntax of .gitignore, so git can judge it."""
+    copied = re.findall(r"^!(.+)", (ROOT / ".dockerignore").read_text(), re.M)
+    needed = [f"{name}/file" if (ROOT / name).is_dir() else name for name in copied]
+    needed += ["Dockerfile", ".dockerignore", "tests/container/image_test.sh"]
+    stray = ["key.json", "exported/saved_model.pb", ".env", "trainer/.env", "data/imagenet/a.JPEG"]
+    (tmp_path / ".gitignore").write_bytes((ROOT / ".gcloudignore").read_bytes())
+    subprocess.run(["git", "init", "--quiet"], cwd=tmp_path, check=True)
+    ignored = subprocess.check_output(["git", "check-ignore", *needed, *stray], cwd=tmp_path)
+    assert ignored.decode().split() == stray
