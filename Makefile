@@ -4,7 +4,7 @@ READY := .venv/.ready
 PEERS := .venv-peers/.ready
 COMPILERS := .venv-accelerators/.ready
 
-.PHONY: demo test test-all lint format bench image-test locks
+.PHONY: demo test test-all lint format bench accelerators image-test locks
 
 demo: $(READY)
 	$(BIN)/resnet-trainer train --gin_file demo.gin --model_dir runs/demo
@@ -30,9 +30,14 @@ format: $(READY)
 bench: $(READY) $(PEERS)
 	@test -d "$(JPEGS)" || { echo "Name a folder of ImageNet's JPEGs: make bench JPEGS=FOLDER"; exit 2; }
 	$(BIN)/python -m benchmarks.input_speed "$(JPEGS)"
+	$(BIN)/python -m benchmarks.decoded_scale "$(JPEGS)"
 	$(BIN)/python -m benchmarks.step_speed
 	$(BIN)/python -m benchmarks.loop_speed "$(JPEGS)"
 	$(BIN)/python -m benchmarks.step_cost
+
+TARGETS ?= v100 a10g a100 h100 tpu-v2 tpu-v3 tpu-v4 tpu-v5e tpu-v6e
+accelerators: $(READY) $(COMPILERS)
+	$(BIN)/python -m benchmarks.accelerators $(TARGETS)
 
 image-test:
 	tests/container/image_test.sh cpu

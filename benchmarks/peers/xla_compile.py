@@ -33,6 +33,7 @@ def for_tpu(program: str, topology: str, cores: int) -> tuple[str, dict[str, int
         # The lock keeps two processes from one set of chips, and a compile takes none.
         "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
     }
+    os.environ.pop("TPU_LOAD_LIBRARY", None)  # Set by a caller that must not load it itself.
     from jax.experimental.topologies import get_topology_desc
 
     executable = compile_for(get_topology_desc(topology, "tpu").devices[:cores], program)
@@ -41,7 +42,7 @@ def for_tpu(program: str, topology: str, cores: int) -> tuple[str, dict[str, int
     return executable.hlo_modules()[0].to_string(), {
         "bytes": int(cost["bytes accessed"]),
         "memory_bytes": held + memory.temp_size_in_bytes + memory.generated_code_size_in_bytes,
-        "flops": int(cost["flops"]),
+        "flops": int(cost.get("flops", 0)),
     }
 
 
@@ -65,7 +66,7 @@ def for_gpu(program: str, target_config: str, dump: Path) -> tuple[str, dict[str
     cost = _xla.hlo_module_cost_analysis(jax.extend.backend.get_backend("cpu"), before)
     return dumped("gpu_after_optimizations"), {
         "memory_bytes": int(re.search(r"used: (\d+)", dumped("memory-usage-report"))[1]),
-        "flops": int(cost["flops"]),
+        "flops": int(cost.get("flops", 0)),
     }
 
 

@@ -175,7 +175,7 @@ class Runtime:
     num_devices: Count | Auto = "auto"
     xla: bool | Auto = "auto"
     all_reduce: AllReduce | Auto = "auto"
-    half_precision_all_reduce: bool = False
+    half_precision_all_reduce: bool | Auto = False
     resize_on: Literal["host", "device"] | Auto = "auto"
     space_to_depth: bool = False
     gpu_threads: Count | None = None

@@ -17,7 +17,9 @@ from trainer.models.resnet import resnet
 _CLASSICS = {"inception_v3": inception_v3, "vgg16": vgg16, "alexnet": alexnet}
 
 
-def build_model(config: Config, num_classes: int, precision: str = "float32") -> keras.Model:
+def build_model(
+    config: Config, num_classes: int, precision: str = "float32", compiled_for: str | None = None
+) -> keras.Model:
     """A network from normalised images to logits, whose first weights depend on the seed alone."""
     # Keras numbers unnamed layers as it goes, and checkpoints find variables by name.
     keras.backend.reset_uids()
@@ -29,7 +31,7 @@ def build_model(config: Config, num_classes: int, precision: str = "float32") ->
             return _users_model(config.model.builder, num_classes, config.input)
         if classic := _CLASSICS.get(config.model.name):
             return classic(config.model, num_classes, config.input.image_size)
-        return resnet(config.model, num_classes, config.runtime.space_to_depth)
+        return resnet(config.model, num_classes, config.runtime.space_to_depth, compiled_for)
     finally:
         keras.mixed_precision.set_global_policy(earlier)
 

@@ -11,29 +11,38 @@ import tf_keras as keras
 from trainer.config import Model
 from trainer.models.blueprint import STEM, Block, Unit, blocks
 from trainer.models.layers import classifier, image_input
+from trainer.models.lean_layers import BitMaskedRelu, PoolThenRelu
 
 
-def resnet(config: Model, num_classes: int, space_to_depth: bool = False) -> keras.Model:
+def resnet(
+    config: Model, num_classes: int, space_to_depth: bool = False, compiled_for: str | None = None
+) -> keras.Model:
+    """`compiled_for` is the kind of accelerator, if XLA compiles the network for one."""
     images = image_input(None)
     x = SpaceToDepthStem()(images) if space_to_depth else _conv(images, STEM)
     # The ReLU gives the same after the pooling, on a quarter of the values. It also makes zeros
     # do for padding.
-    x = keras.layers.ZeroPadding2D(1)(_norm(x, STEM, config))
-    x = keras.layers.ReLU()(keras.layers.MaxPool2D(3, strides=2)(x))
+    x = _norm(x, STEM, config)
+    if compiled_for == "gpu":
+        x = PoolThenRelu()(x)
+    else:
+        x = keras.layers.MaxPool2D(3, strides=2)(keras.layers.ZeroPadding2D(1)(x))
+        x = keras.layers.ReLU()(x)
     for block in blocks(config.name, config.version):
-        x = _block(x, block, config)
+        x = _block(x, block, config, compiled_for)
     x = keras.layers.GlobalAveragePooling2D()(x)
     return keras.Model(images, classifier(num_classes)(x), name=config.name)
 
 
-def _block(x: tf.Tensor, block: Block, config: Model) -> tf.Tensor:
+def _block(x: tf.Tensor, block: Block, config: Model, compiled_for: str | None) -> tf.Tensor:
     shortcut = x
     if block.shortcut:
         shortcut = _norm(_conv(x, block.shortcut, config.blur), block.shortcut, config)
     for unit in block.units:
         last = unit is block.units[-1]
         x = _norm(_conv(x, unit, config.blur), unit, config, last and config.zero_gamma)
-        x = keras.layers.ReLU()(keras.layers.Add()([x, shortcut]) if last else x)
+        relu = BitMaskedRelu if last and compiled_for == "gpu" else keras.layers.ReLU
+        x = relu()(keras.layers.Add()([x, shortcut]) if last else x)
     return x
 
 

@@ -34,6 +34,9 @@ class Choices:
     """The settings that were left to `auto`."""
     resize_on: str = "host"
     resize_by: str = "gather"
+    half_precision_all_reduce: bool = False
+    compiled_for: str | None = None
+    """The kind of accelerator, if XLA compiles for one."""
 
     @property
     def replicas(self) -> int:
@@ -82,8 +85,15 @@ def choose(
             raise UsageError(f"{binding} needs a GPU, and none is in use. Remove the binding.")
 
     all_reduce = _all_reduce(runtime, hardware, strategy, devices)
-    if runtime.half_precision_all_reduce:
-        _check_half_precision_all_reduce(strategy, precision, all_reduce)
+    halved = runtime.half_precision_all_reduce
+    obstacle = _against_half_precision_all_reduce(strategy, precision, all_reduce)
+    if halved == "auto":
+        # Within a machine the all-reduce is too short to be worth the rounding.
+        halved = cluster.size > 1 and not obstacle
+    elif halved and obstacle:
+        raise UsageError(
+            f"Runtime.half_precision_all_reduce cannot be used with {obstacle}. Remove the binding."
+        )
     resize_on = runtime.resize_on
     if resize_on == "auto":
         resize_on = "device" if hardware.kind != "cpu" and xla else "host"
@@ -103,6 +113,8 @@ def choose(
         automatic=tuple(name for name in automatic if getattr(runtime, name) == "auto"),
         resize_on=resize_on,
         resize_by=resize_by,
+        compiled_for=hardware.kind if xla and hardware.kind != "cpu" else None,
+        half_precision_all_reduce=halved,
     )
 
 
@@ -120,16 +132,14 @@ def _xla(runtime: Runtime, hardware: Hardware, strategy: str, forward_communicat
     return hardware.kind != "cpu" and strategy != "central_storage" and not blocked
 
 
-def _check_half_precision_all_reduce(strategy: str, precision: str, all_reduce: str | None) -> None:
+def _against_half_precision_all_reduce(
+    strategy: str, precision: str, all_reduce: str | None
+) -> str | None:
     if precision == "float32" or strategy == "central_storage":
-        obstacle = "float32" if precision == "float32" else "the central_storage strategy"
-    elif (precision, all_reduce) == ("mixed_bfloat16", "nccl"):
-        obstacle = "mixed_bfloat16 and NCCL, through which TensorFlow cannot send bfloat16"
-    else:
-        return
-    raise UsageError(
-        f"Runtime.half_precision_all_reduce cannot be used with {obstacle}. Remove the binding."
-    )
+        return "float32" if precision == "float32" else "the central_storage strategy"
+    if (precision, all_reduce) == ("mixed_bfloat16", "nccl"):
+        return "mixed_bfloat16 and NCCL, through which TensorFlow cannot send bfloat16"
+    return None
 
 
 def _device_count(runtime: Runtime, hardware: Hardware, cluster: Cluster) -> int:

@@ -29,7 +29,8 @@ class ModelState:
         self.strategy = devices.strategy
         prefixes = [MODEL, AVERAGE] if config.recipe.ema_decay else [MODEL]
         with self.strategy.scope():
-            models = [build_model(config, num_classes, devices.choices.precision) for _ in prefixes]
+            how = (devices.choices.precision, devices.choices.compiled_for)
+            models = [build_model(config, num_classes, *how) for _ in prefixes]
         self.model = models[0]
         self.final_model = models[-1]
         """The one to evaluate and export: the moving average, if there is one."""
