@@ -26,6 +26,10 @@ class OutOfMemory(TrainerError):
     exit_code = 2
 
 
+class WorkerLost(TrainerError):
+    """Another worker died, fell silent or never came. A new start may well succeed."""
+
+
 class Stopped(TrainerError):
     """A signal ended the work, after saving whatever there was to save."""
 

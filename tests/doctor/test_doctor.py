@@ -1,13 +1,16 @@
 import shutil
 
 import pytest
+import tensorflow as tf
 
 from tests.support import runs
 from tests.support.processes import free_addresses, tf_config
-from trainer.config import Input
-from trainer.doctor import examination
+from trainer.config import Config, Input
+from trainer.doctor import examination, probe
 from trainer.errors import UsageError
 from trainer.runtime import health, machine
+from trainer.runtime.cluster import Cluster
+from trainer.runtime.peers import Peers
 
 
 def statuses(result):
@@ -55,6 +58,12 @@ def test_peers(processes):
         ({"nvidia-cudnn-cu12": "9.3.0.75"}, (7, 0), "580.1", None),
         ({"nvidia-cudnn-cu12": "9.11.0.98"}, (7, 0), "580.1", "nvidia-cudnn-cu12==9.3.0.75"),
         ({"nvidia-cudnn-cu12": "9.11.0.98"}, (8, 6), "580.1", None),
+        ({}, (10, 0), "580.1", "compute capability 10.0. TensorFlow 2.20 drives only"),
+        ({}, (12, 0), "580.1", "not the B200 or the RTX 50 series"),
+        ({}, (5, 2), "580.1", "drives only 6.0 to 9.0"),
+        ({"nvidia-cuda-nvcc-cu12": "12.5.82"}, (9, 0), "580.1", "nvcc-cu12==12.9.86"),
+        ({"nvidia-cuda-nvcc-cu12": "12.5.82"}, (8, 0), "580.1", None),
+        ({"nvidia-cuda-nvcc-cu12": "12.9.86"}, (9, 0), "580.1", None),
         ({}, (7, 0), "470.82.01", "525.60.13"),
         ({"tensorflow": "2.20.0", "tensorflow-tpu": "2.20.0"}, None, None, "overwrite each other"),
         ({"tensorflow-tpu": "2.20.0", "libtpu": "0.0.55"}, None, None, "libtpu==0.0.14"),
@@ -85,3 +94,16 @@ def test_data_without_a_validation_split_is_not_ready(folders, tmp_path):
     with pytest.raises(UsageError, match="no validation split"):
         examination._data(Input(data_dir=str(tmp_path)))
     assert "readable" in examination._data(Input(data_dir=str(tmp_path), holdout_fraction=0.1))
+
+
+@pytest.mark.parametrize(("error", "status"), [(1.002, "ok"), (1.05, "failed")])
+def test_a_convolution_may_round_but_not_err(monkeypatch, error, status):
+    convolve = tf.nn.conv2d
+    monkeypatch.setattr(tf.nn, "conv2d", lambda *arguments: convolve(*arguments) * error)
+    found = {check.name: check.status for check in probe._checks(Config(), Peers(Cluster()))}
+    assert found["forward and backward"] == status
+
+
+def test_each_gpu_gets_time_of_its_own(monkeypatch):
+    monkeypatch.setattr(machine, "gpu_ids", lambda: list("01234567"))
+    assert probe.seconds_allowed(Config()) == 200

@@ -118,6 +118,7 @@ def test_the_saved_model_stands_alone_and_gives_the_evaluators_logits(
     files = [folders / "val" / row["file"] for row in rows]
     served = processes.program(sys.executable, "-c", SERVE, exported, *files, cwd=tmp_path).result()
 
+    assert b"DecodeWebP" not in (exported / "saved_model.pb").read_bytes(), "older servers lack it"
     logits = np.array(served["logits"])
     top = [float(row["top_logit"]) for row in rows]
     np.testing.assert_allclose(logits.max(1), top, atol=1e-5)

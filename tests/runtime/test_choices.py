@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+import trainer
 from trainer.config import Runtime
 from trainer.errors import UsageError
 from trainer.runtime import machine
@@ -132,3 +133,13 @@ def test_nccl_sends_float16_but_not_bfloat16():
     assert choose(half, V100S, PAIR).all_reduce == "nccl"
     with pytest.raises(UsageError, match="cannot send bfloat16"):
         choose(half, A10G, PAIR)
+
+
+@pytest.mark.parametrize(
+    ("hardware", "workers", "halved"),
+    [(V100S, 2, True), (V100S, 1, False), (A10G, 2, False), (CPU, 2, False)],
+)
+def test_gradients_are_halved_between_machines_where_that_works(hardware, workers, halved):
+    runtime = trainer.load_config(["hardware/multi_worker.gin"]).runtime
+    cluster = Cluster(tuple(f"host{n}:1" for n in range(workers)))
+    assert choose(runtime, hardware, cluster).half_precision_all_reduce is halved

@@ -9,10 +9,11 @@ import pytest
 
 import trainer
 from tests.support import runs
-from tests.support.processes import flags, free_addresses
+from tests.support.processes import flags, free_addresses, tf_config
 from trainer.cli.main import main
 from trainer.config import Runtime
 from trainer.errors import UsageError
+from trainer.runtime import platforms
 from trainer.runtime.cluster import Cluster, read_cluster
 from trainer.runtime.devices import Devices
 
@@ -29,6 +30,18 @@ def test_vertex_ai(folders, tmp_path, monkeypatch):
     assert runs.checkpoint_steps(tmp_path / "CHECKPOINT") == [0, 6, 12]
     assert list(tmp_path.glob("TENSORBOARD_LOG/validation/events.*"))
     assert trainer.evaluate(runs.config(folders, tmp_path / "MODEL"))["step"] == 12
+
+
+def test_a_lost_worker_ends_a_vertex_job_with_a_code_that_is_retried(
+    folders, tmp_path, monkeypatch
+):
+    monkeypatch.setenv(*tf_config(free_addresses(2), 0).popitem())
+    settings = {"Runtime.worker_timeout_seconds": 0.2}
+    words = ["train", *flags(runs.bindings(folders, tmp_path, settings))]
+    assert main(words) == 1
+    monkeypatch.setenv("CLOUD_ML_JOB_ID", "1")
+    assert main(words) == 6
+    assert main([*words, "--gin_param=Recipe.epochs=0"]) == 2
 
 
 def lay_out_sagemaker(root, hyperparameters, hosts=("algo-1",), host="algo-1"):
@@ -54,9 +67,26 @@ def test_sagemaker(folders, tmp_path, monkeypatch):
     assert "No data set" in (tmp_path / "output/failure").read_text()
     shutil.copytree(folders / "train", tmp_path / "input/data/training")
     shutil.copytree(folders / "val", tmp_path / "input/data/validation")
+    # A link to nowhere is listed and cannot be opened, like a marker that has just gone.
+    for name in ("checkpoints/ckpt-00000012.index", "tensorboard/train/events.out.tfevents.1"):
+        marker = tmp_path / f"checkpoints/{name}.sagemaker-uploading"
+        marker.parent.mkdir(parents=True)
+        marker.symlink_to("gone")
     assert main(["train"]) == 0
     assert runs.read_json(tmp_path / "model/summary.json")["step"] == 12
+    assert not list((tmp_path / "model").rglob("*sagemaker*"))
     assert runs.read_json(tmp_path / "checkpoints/run.json")["settings"]["Input.flip"] is False
+
+
+def test_sagemaker_without_a_checkpoint_folder_or_the_right_to_make_one(
+    tmp_path, monkeypatch, caplog
+):
+    monkeypatch.setenv(*lay_out_sagemaker(tmp_path, {}).popitem())
+    monkeypatch.setattr(platforms.os, "access", lambda *_: False)
+    assert not platforms.conventions().defaults["Run.model_dir"].startswith(str(tmp_path))
+    assert "cannot resume" in caplog.text
+    (tmp_path / "checkpoints").mkdir()
+    assert platforms.conventions().defaults["Run.model_dir"] == str(tmp_path / "checkpoints")
 
 
 def test_sagemakers_hosts_become_the_cluster(tmp_path, monkeypatch):

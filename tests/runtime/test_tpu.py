@@ -3,6 +3,7 @@
 import collections
 import os
 import re
+import socket
 import sys
 import types
 from unittest import mock
@@ -11,11 +12,13 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tests.support import runs
+from tests.support import data, runs
+from tests.support.processes import free_addresses
 from tests.support.rig import Rig
+from trainer.cli.main import main
 from trainer.config import Runtime
 from trainer.errors import UsageError
-from trainer.runtime import process
+from trainer.runtime import process, tpu_chips, tpu_host
 from trainer.runtime.cluster import Cluster
 from trainer.runtime.devices import Devices
 
@@ -54,7 +57,7 @@ def test_set_up_on_a_tpu_vm(tpu, monkeypatch, name):
 def test_set_up_on_a_pod(tpu):
     assert Devices(Runtime(tpu="pod", tpu_zone="z", tpu_project="p"), Cluster()).strategy
     resolver = tpu.resolve.return_value
-    assert tpu.mock_calls[:4] == [
+    assert [call for call in tpu.mock_calls if "accelerator_type" not in call[0]][:4] == [
         mock.call.resolve("pod", zone="z", project="p"),
         mock.call.connect(resolver),
         mock.call.initialize(resolver),
@@ -125,3 +128,106 @@ def test_the_loop_traces_under_the_real_tpu_strategy():
     # One program accumulates, and one sums over the cores and updates.
     assert kinds["TPUReplicateMetadata"] == 2
     assert kinds["CrossReplicaSum"] > 0
+
+
+@pytest.mark.parametrize("hosts", [1, 2])
+def test_all_that_runs_on_a_tpu_passes_the_bridge(shards, tmp_path, processes, hosts):
+    words = ("-m", "tests.support.absent_tpu", hosts, shards, tmp_path)
+    found = processes.program(sys.executable, *words).result()
+    parts = ("training", "accumulation", "evaluation", "predictions", "doctor")
+    programs = {part: {call["programs"] for call in found[part]} for part in parts}
+    assert programs == {part: {1} for part in parts} | {"accumulation": {2}}
+    assert not any(call["on_the_host"] for part in parts for call in found[part])
+    assert all(found[part][0]["all_reduces"] for part in ("training", "accumulation", "doctor"))
+    assert [len(labels) for labels in found["labels"]] == [2, 2]
+    assert found["saved_on"].startswith("/job:localhost/")
+    assert found["device"] == ["TPU v3 core", 16 * 2**30]
+
+
+def plug_in(folder, monkeypatch, device, subsystem):
+    for slot, ids in (
+        ("00", ("0x8086", "0x0027", "0x004e")),
+        ("04", ("0x1ae0", device, subsystem)),
+    ):
+        for name, value in zip(("vendor", "device", "subsystem_device"), ids, strict=True):
+            data.write(folder / slot / name, f"{value}\n".encode())
+    monkeypatch.setattr(tpu_chips, "PCI_DEVICES", folder)
+
+
+@pytest.mark.parametrize(
+    ("ids", "cores_per_chip", "name", "gib"),
+    [
+        (("0x0027", "0x004e"), 2, "TPU v2 core", 8),
+        (("0x0027", "0x004f"), 2, "TPU v3 core", 16),
+        (("0x005e", "0x0050"), 1, "TPU v4 core", 32),
+        (("0x0063", "0x00af"), 1, "TPU v5e core", 16),
+        (("0x006f", "0x00d1"), 1, "TPU v6e core", 32),
+        (("0x0042", "0x0058"), 1, "TPU core", 8),  # Google's network card.
+    ],
+)
+def test_a_cores_memory_is_its_generations(
+    tpu, tmp_path, monkeypatch, caplog, ids, cores_per_chip, name, gib
+):
+    plug_in(tmp_path, monkeypatch, *ids)
+    tpu.initialize.return_value.mesh_shape = [2, 2, 1, cores_per_chip]
+    devices = Devices(Runtime(), Cluster())
+    assert (devices.hardware.name, devices.memory_per_replica) == (name, gib * 2**30)
+    assert ("Cannot tell the TPU's generation" in caplog.text) == (name == "TPU core")
+
+
+def test_a_pods_generation_is_asked_of_cloud_tpu(tpu):
+    tpu.resolve.return_value._cloud_tpu_client.accelerator_type.return_value = "v5litepod-16"
+    tpu.initialize.return_value.mesh_shape = [4, 4, 1, 1]
+    assert Devices(Runtime(tpu="pod"), Cluster()).hardware.name == "TPU v5e core"
+
+
+def test_a_tpu_too_new_is_refused_in_the_quick_checks(tmp_path, monkeypatch):
+    plug_in(tmp_path, monkeypatch, "0x0076", "0x00f2")
+    with pytest.raises(UsageError, match="A TPU 7x. TensorFlow 2.20 drives only"):
+        runs.train(tmp_path / "absent", tmp_path / "run")
+
+
+@pytest.mark.parametrize(
+    ("kind", "hosts", "bounds"),
+    [("v2-32", 4, "2,2,1"), ("v3-64", 8, "2,4,1"), ("v3-1024", 128, "8,16,1"), ("v6e-16", 4, None)],
+)
+def test_a_host_learns_its_place_in_the_pod(kind, hosts, bounds):
+    metadata = {
+        "attributes/accelerator-type": kind,
+        "attributes/agent-worker-number": "3",
+        "attributes/worker-network-endpoints": ",".join(f"a:b:10.0.0.{n}" for n in range(hosts)),
+        "network-interfaces/0/ip": "10.0.0.3",
+    }
+    found = tpu_host.host_environment(metadata.__getitem__)
+    assert found.get("TPU_HOST_BOUNDS") == bounds
+    assert (found["CLOUD_TPU_TASK_ID"], found["TPU_HOSTNAME_OVERRIDE"]) == ("3", "10.0.0.3")
+    assert found["TPU_MESH_CONTROLLER_ADDRESS"] == "10.0.0.0:8476"
+
+
+def test_serving_without_a_tpu_is_refused_before_any_host_is_asked(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(tpu_chips, "PCI_DEVICES", tmp_path)
+    monkeypatch.setattr(tpu_host, "_metadata", lambda _: pytest.fail("too late"))
+    assert main(["serve_tpu"]) == 2
+    assert "This machine has no TPU" in capsys.readouterr().err
+
+
+SERVE = """
+import sys
+from trainer.cli.main import run
+from trainer.runtime import process, tpu_chips, tpu_host
+# For the check alone, so that nothing tries to load libtpu.
+process.has_libtpu = lambda: sys._getframe(1).f_code.co_name == "serve"
+tpu_chips.of_this_machine = lambda: tpu_chips.GENERATIONS["v6e"]
+tpu_host._metadata = lambda key: "v6e-16" if key.endswith("type") else "127.0.0.1"
+run()
+"""
+
+
+def test_a_host_serves_until_it_is_stopped(processes):
+    [address] = free_addresses(1)
+    host, port = address.split(":")
+    job = processes.program(sys.executable, "-c", SERVE, "serve_tpu", "--port", port)
+    job.until_logged("Serving")
+    socket.create_connection((host, int(port)), 5).close()
+    job.popen.terminate()
+    job.ends_with(143)

@@ -17,7 +17,7 @@ from trainer.benchmark import cells
 from trainer.config import Config, operative
 from trainer.errors import UsageError
 from trainer.records.benchmark import Cell, Method, Result
-from trainer.runtime import machine
+from trainer.runtime import machine, process
 from trainer.runtime.cluster import Cluster, loopback_cluster
 
 
@@ -75,7 +75,9 @@ def _start(
         stdout=log,
         stderr=log,
         # Our own path holds the folder of the user's model, if there is one.
-        env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)} | environment,
+        env=process.environment_with_accelerators()
+        | {"PYTHONPATH": os.pathsep.join(sys.path)}
+        | environment,
         text=True,
         start_new_session=True,
     )

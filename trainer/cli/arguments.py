@@ -83,6 +83,12 @@ def _at_least(lowest: int) -> Callable[[str], int]:
     return whole_number
 
 
+def _port(text: str) -> int:
+    if not (text.isdecimal() and 0 < int(text) < 65536):
+        raise argparse.ArgumentTypeError("it must be a number from 1 to 65535")
+    return int(text)
+
+
 def _positive(text: str) -> float:
     with contextlib.suppress(ValueError):
         if 0 < float(text) < math.inf:
@@ -215,9 +221,14 @@ def _report(parser: argparse.ArgumentParser) -> None:
 
 
 def _doctor(parser: argparse.ArgumentParser) -> None:
-    """Tell in under a minute whether a run will work on this machine."""
+    """Tell within minutes whether a run will work on this machine."""
     _paths(parser, "data_dir", "model_dir")
     _gin(parser)
+
+
+def _serve_tpu(parser: argparse.ArgumentParser) -> None:
+    """Serve this host's TPU chips to a pod's coordinator. Start it on every host."""
+    parser.add_argument("--port", type=_port, default=8470, help="(default: 8470)")
 
 
 _COMMANDS = [
@@ -231,6 +242,7 @@ _COMMANDS = [
     _tune,
     _report,
     _doctor,
+    _serve_tpu,
 ]
 
 

@@ -198,3 +198,9 @@ def doctor(arguments: Namespace, monitor: Monitor) -> Outcome:
     lines = [f"{check.status:<8} {check.name:<21} {check.message}" for check in checks]
     lines.append("A run would fail." if failed else "Ready to train.")
     return Outcome(result, "\n".join(lines), 2 if failed else 0)
+
+
+def serve_tpu(arguments: Namespace, monitor: Monitor) -> Outcome:
+    from trainer.runtime.tpu_host import serve
+
+    serve(arguments.port)

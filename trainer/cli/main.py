@@ -18,13 +18,16 @@ from trainer.runtime.signals import watch_signals
 
 log = logging.getLogger("trainer")
 
+_TAKE_ACCELERATORS = ("train", "evaluate", "serve_tpu")
+
 
 def run() -> NoReturn:
     """The program's entry point."""
     words = sys.argv[1:]
     if words[:1] == ["tensorboard"]:
-        # Only one process may hold a TPU.
+        # A run may be training on the accelerators.
         environment = {"TF_CPP_MIN_LOG_LEVEL": "3", **os.environ, "TPU_LOAD_LIBRARY": "0"}
+        environment["CUDA_VISIBLE_DEVICES"] = "-1"
         os.execve(
             sys.executable, [sys.executable, "-m", "tensorboard.main", *words[1:]], environment
         )
@@ -51,8 +54,12 @@ def main(words: Sequence[str]) -> int:
     log.propagate = False
     try:
         parsed = arguments.parse(words)
-        process.prepare_process()
-        with contextlib.redirect_stdout(sys.stderr):
+        owns = parsed.command in _TAKE_ACCELERATORS
+        with (
+            contextlib.nullcontext() if owns else process.accelerators_left_alone(),
+            contextlib.redirect_stdout(sys.stderr),
+        ):
+            process.prepare_process()
             outcome = getattr(commands, parsed.command)(parsed, display)
         if text := json.dumps(outcome.result) if as_json else outcome.text:
             print(text, file=out)
@@ -92,7 +99,7 @@ def _report(error: TrainerError, out: TextIO, as_json: bool) -> int:
         result = {"status": "failed", "error": str(error)}
     if as_json:
         print(json.dumps(result), file=out)
-    return error.exit_code
+    return platforms.exit_code(error)
 
 
 def _exit(code: int, out: TextIO) -> NoReturn:

@@ -1,1 +1,1 @@
-"""`doctor`: tells in under a minute whether a run will work here."""
+"""`doctor`: tells within minutes whether a run will work here."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import os
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
@@ -12,17 +11,17 @@ from trainer import storage
 from trainer.config import Config, Input, Runtime, operative
 from trainer.datasets import listing
 from trainer.datasets.source import SPLITS, Request
+from trainer.doctor.probe import seconds_allowed
 from trainer.errors import TrainerError, UsageError
 from trainer.models import pretrained
 from trainer.monitor import Monitor
-from trainer.runtime import health
+from trainer.runtime import health, process
 from trainer.runtime.cluster import read_cluster
 from trainer.runtime.health import Check
 from trainer.runtime.peers import Peers
 from trainer.training.data_access import find_data
 
 _PEER_SECONDS = 15
-_PROBE_SECONDS = 40
 _RESNET50_PARAMETERS = 25_557_032
 
 
@@ -107,7 +106,7 @@ def _output(folder: str) -> str:
 def _on_devices(config: Config, alone: bool) -> Iterator[Check]:
     of_devices = ("Runtime.", "Model.cross_replica_batch_norm")
     settings = {key: value for key, value in config.chosen().items() if key.startswith(of_devices)}
-    environment = dict(os.environ)
+    environment, seconds = process.environment_with_accelerators(), seconds_allowed(config)
     if alone:  # The peers have been reported already.
         environment |= {"TF_CONFIG": "{}"}
         settings.pop("Runtime.strategy", None)
@@ -117,7 +116,7 @@ def _on_devices(config: Config, alone: bool) -> Iterator[Check]:
             input=operative.to_gin(Config().updated(settings), only_chosen=True).encode(),
             env=environment,
             capture_output=True,
-            timeout=_PROBE_SECONDS,
+            timeout=seconds,
             check=False,
         )
         out, fault = probe.stdout, None
@@ -125,7 +124,7 @@ def _on_devices(config: Config, alone: bool) -> Iterator[Check]:
             last = " ".join(probe.stderr.decode(errors="replace").strip().splitlines()[-3:])
             fault = f"TensorFlow ended with code {probe.returncode}: {last}"
     except subprocess.TimeoutExpired as timeout:
-        out, fault = timeout.stdout or b"", f"TensorFlow did not finish in {_PROBE_SECONDS} s."
+        out, fault = timeout.stdout or b"", f"TensorFlow did not finish in {seconds} s."
     yield from (Check(**json.loads(line)) for line in out.splitlines() if line.startswith(b"{"))
     if fault:
         yield Check(

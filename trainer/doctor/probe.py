@@ -4,17 +4,25 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import math
 import os
 import sys
 from collections.abc import Iterator
+from typing import Any
 
 from trainer.config import Config, loader
 from trainer.errors import TrainerError
 from trainer.monitor import Monitor
-from trainer.runtime import health, process
+from trainer.runtime import health, machine, process
 from trainer.runtime.cluster import read_cluster
 from trainer.runtime.health import Check
 from trainer.runtime.peers import Peers
+
+
+def seconds_allowed(config: Config) -> int:
+    """Each GPU is opened and compiled for in turn, and a TPU takes long to start."""
+    on_tpu = process.tpu_name(config.runtime.tpu) or machine.has_tpu_chips()
+    return 180 if on_tpu else 40 + 20 * len(machine.gpu_ids())
 
 
 def _checks(config: Config, peers: Peers) -> Iterator[Check]:
@@ -48,17 +56,24 @@ def _checks(config: Config, peers: Peers) -> Iterator[Check]:
         return backward(pixel), replica.all_reduce("SUM", number, devices.communication)
 
     backward, strategy = compiled(gradient, devices), devices.strategy
-    outputs = tf.function(lambda pixel: strategy.run(on_replica, (pixel,)))(tf.constant(0.5))
+
+    # A TPU's program is named after the function, and "<lambda>" is not a valid name.
+    @tf.function
+    def on_all(pixel: tf.Tensor) -> Any:
+        return strategy.run(on_replica, (pixel,))
+
+    outputs = on_all(tf.constant(0.5))
     gradients, totals = (
         [float(v) for v in strategy.experimental_local_results(o)] for o in outputs
     )
     # Every output is 72 × 0.5, and each weight meets 8 of them: 8 × 2 × 36 × 0.5.
     total = choices.replicas * (choices.replicas + 1) / 2
-    for name, values, expected in (
-        ("forward and backward", gradients, 288),
-        ("all-reduce", totals, total),
+    # cuDNN may convolve through a transform, which rounds even these numbers.
+    for name, values, expected, tolerance in (
+        ("forward and backward", gradients, 288, 0.02),
+        ("all-reduce", totals, total, 0),
     ):
-        if all(value == expected for value in values):
+        if all(math.isclose(value, expected, rel_tol=tolerance) for value in values):
             yield Check(name, "ok", f"Right on {len(values)} of {len(values)} devices.")
         else:
             detail = f"The devices gave {values}, not {expected}."
@@ -68,7 +83,7 @@ def _checks(config: Config, peers: Peers) -> Iterator[Check]:
 def main() -> None:
     config = loader.load([], [sys.stdin.read()])
     process.prepare_process(config.runtime.tpu)
-    peers = Peers(read_cluster(), timeout=20)
+    peers = Peers(read_cluster(), timeout=seconds_allowed(config) / 2)
 
     def send(check: Check) -> None:
         print(json.dumps(dataclasses.asdict(check)), flush=True)

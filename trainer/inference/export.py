@@ -36,7 +36,9 @@ def export(config: Config, output: str) -> dict[str, Any]:
     import tensorflow as tf
 
     from trainer.inference.classifier import Classifier
+    from trainer.runtime.devices import hide_gpus
 
+    hide_gpus()
     obstacle = _unlike_torchvision(config.model)
     with tempfile.TemporaryDirectory() as scratch, tf.device("CPU:0"):
         classifier = Classifier(trained)

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
 from typing import Any
 
 from trainer import storage
-from trainer.config import Config, Runtime
+from trainer.config import Config
 from trainer.datasets import listing, samples
 from trainer.datasets.classes import readable_name
 from trainer.datasets.image_set import Item
@@ -23,18 +24,21 @@ def predict(config: Config, paths: Sequence[str], top: int, monitor: Monitor) ->
     """An image that cannot be read is named among the `problems`, and the others go on."""
     files = [file for path in paths for file in _images_at(path)]
     process.leave_tpu_chips_alone()  # A run may be training on them.
+    on_gpu = config.runtime.device == "gpu"
+    if on_gpu:
+        _take_an_idle_gpu()
     trained = trained_model.locate(config)
 
     import tensorflow as tf
 
     from trainer.inference.classifier import Classifier
     from trainer.pipeline.diagnosis import why_undecodable
-    from trainer.runtime.devices import gpus_or_cpu
+    from trainer.runtime.devices import gpus_or_cpu, hide_gpus
 
-    # Without a GPU it uses the CPU, also in the GPU and TPU images.
-    asked = config.runtime.device
-    runtime = Runtime(device="cpu" if asked == "auto" and not machine.gpu_ids() else asked)
-    on_gpu = gpus_or_cpu(runtime).kind == "gpu"
+    if on_gpu:
+        gpus_or_cpu(config.runtime)  # Says why, if there is none.
+    else:
+        hide_gpus()
     predictions, problems = [], []
     with (
         tf.device("GPU:0" if on_gpu else "CPU:0"),
@@ -67,6 +71,16 @@ def predict(config: Config, paths: Sequence[str], top: int, monitor: Monitor) ->
                 predictions.append({"file": file, "top": guesses})
     label = evaluation_label(trained.config)
     return {"predictions": predictions, "problems": problems, "evaluation": label}
+
+
+def _take_an_idle_gpu() -> None:
+    if idle := machine.idle_gpu_ids():
+        os.environ["CUDA_VISIBLE_DEVICES"] = idle[0]
+    elif machine.gpu_ids():
+        raise UsageError(
+            "Every GPU is in use, perhaps by a run. Remove Runtime.device = 'gpu' to predict on "
+            "the CPU, or wait for the run to end."
+        )
 
 
 def _images_at(path: str) -> list[str]:

@@ -67,7 +67,8 @@ def _decode_other(encoded: tf.Tensor) -> tf.Tensor:
         # An animation corrupts TensorFlow's heap.
         animated = extended & (header[20] // 2 % 2 == 1)
         with _only_if((pixels <= MAX_PIXELS) & ~animated):
-            return tf.io.decode_webp(encoded)[0, :, :, :3]
+            # Not DecodeWebP, with which TensorFlow Serving before 2.20 would load no export.
+            return tf.raw_ops.DecodeImage(contents=encoded, expand_animations=False)[:, :, :3]
 
     def bmp() -> tf.Tensor:
         height = tf.minimum(number(22, 4), 2**32 - number(22, 4))  # Negative means top down.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import os
@@ -135,6 +136,12 @@ class Devices:
             self.choices.all_reduce or "", kinds.AUTO
         )
         return tf.distribute.experimental.CommunicationOptions(_BYTES_PER_PACK, implementation=kind)
+
+
+def hide_gpus() -> None:
+    """TensorFlow takes nearly all the memory of each GPU that it can see."""
+    with contextlib.suppress(RuntimeError):  # The caller's TensorFlow has started, and has them.
+        tf.config.set_visible_devices([], "GPU")
 
 
 def gpus_or_cpu(runtime: Runtime) -> Hardware:

@@ -12,7 +12,7 @@ from typing import Literal
 
 from trainer import storage
 from trainer.errors import UsageError
-from trainer.runtime import machine
+from trainer.runtime import machine, tpu_chips
 
 log = logging.getLogger(__name__)
 
@@ -20,6 +20,9 @@ _VCPUS_PER_GPU = 8
 _LIBTPU = "0.0.14"
 _OLDEST_DRIVER = (525, 60, 13)
 _FIRST_CUDNN_WITHOUT_V100 = (9, 11)
+_FIRST_SOUND_PTXAS = (12, 6, 85)
+_CAPABILITIES = ((6, 0), (10, 0))
+"""From the first, and below the second."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,7 +56,10 @@ def _numbers(version: str) -> tuple[int, ...]:
 
 
 def libraries(uses_gpus: bool) -> Iterator[Check]:
-    """Before TensorFlow is imported, since these faults can abort the import."""
+    """Before TensorFlow is imported, since these faults can abort the import.
+
+    `uses_gpus` is false only if every accelerator is to be ignored.
+    """
     wheels = {n: v for n in ("tensorflow", "tensorflow-tpu") if (v := machine.installed(n))}
     listed = " and ".join(f"{name} {version}" for name, version in wheels.items())
     yield _check(
@@ -67,6 +73,8 @@ def libraries(uses_gpus: bool) -> Iterator[Check]:
         version = machine.installed("libtpu")
         detail = f"libtpu {version or 'is missing'}."
         yield _check("libtpu", version == _LIBTPU, detail, f"Run pip install libtpu=={_LIBTPU}.")
+    if uses_gpus and (chips := tpu_chips.of_this_machine()):
+        yield tpu_support(chips)
     driver = machine.gpu_driver() if uses_gpus else None
     if driver is None:
         return
@@ -76,14 +84,35 @@ def libraries(uses_gpus: bool) -> Iterator[Check]:
         f"NVIDIA driver {driver}.",
         "CUDA 12 needs 525.60.13 or later. For a V100, install a proprietary one up to R580.",
     )
+    capabilities = machine.gpu_capabilities()
+    for major, minor in sorted(set(capabilities)):
+        yield _check(
+            "GPU",
+            _CAPABILITIES[0] <= (major, minor) < _CAPABILITIES[1],
+            f"A GPU of compute capability {major}.{minor}.",
+            "TensorFlow 2.20 drives only 6.0 to 9.0: from the P100 to the H100 and H200, and not "
+            "the B200 or the RTX 50 series. Use another machine, or set Runtime.device = 'cpu'.",
+        )
+    if (ptxas := machine.installed("nvidia-cuda-nvcc-cu12")) and (9, 0) in capabilities:
+        yield _check(
+            "ptxas",
+            _numbers(ptxas) >= _FIRST_SOUND_PTXAS,
+            f"ptxas {ptxas} with compute capability 9.0.",
+            "It miscompiles clamps for this GPU. Run pip install nvidia-cuda-nvcc-cu12==12.9.86.",
+        )
     if cudnn := machine.installed("nvidia-cudnn-cu12"):
-        capability = min(machine.gpu_capabilities(), default=(9, 9))
+        capability = min(capabilities, default=(9, 9))
         yield _check(
             "cuDNN",
             capability >= (7, 5) or _numbers(cudnn) < _FIRST_CUDNN_WITHOUT_V100,
             f"cuDNN {cudnn} with compute capability {capability[0]}.{capability[1]}.",
             "cuDNN 9.11 dropped the V100. Run pip install nvidia-cudnn-cu12==9.3.0.75.",
         )
+
+
+def tpu_support(chips: tpu_chips.Generation) -> Check:
+    remedy = "TensorFlow 2.20 drives only the v2 to the v6e. Use one of those."
+    return _check("TPU", chips.supported, f"A TPU {chips.name}.", remedy)
 
 
 def host(gpus: int, decoded: bool = False) -> Iterator[Check]:

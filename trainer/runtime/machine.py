@@ -14,10 +14,12 @@ from typing import Any
 import psutil
 import pynvml
 
+from trainer.runtime.process import environment_with_accelerators
 from trainer.version import VERSION
 
 GIB = 2**30
 _CACHE_SHARE = 0.85
+_IDLE_GPU_BYTES = 3 * GIB // 2
 _LIBRARIES = (
     "tensorflow",
     "tensorflow-tpu",
@@ -81,7 +83,7 @@ def nvml_devices() -> Iterator[list[Any]]:
         return
     try:
         handles = [pynvml.nvmlDeviceGetHandleByIndex(i) for i in range(pynvml.nvmlDeviceGetCount())]
-        allowed = os.environ.get("CUDA_VISIBLE_DEVICES")
+        allowed = environment_with_accelerators().get("CUDA_VISIBLE_DEVICES")
         if allowed is not None:
             by_name = {str(index): handle for index, handle in enumerate(handles)}
             by_name |= {pynvml.nvmlDeviceGetUUID(handle): handle for handle in handles}
@@ -103,6 +105,14 @@ def gpu_ids() -> list[str]:
     """As CUDA_VISIBLE_DEVICES takes them."""
     with contextlib.suppress(pynvml.NVMLError), nvml_devices() as handles:
         return list(map(pynvml.nvmlDeviceGetUUID, handles))
+    return []
+
+
+def idle_gpu_ids() -> list[str]:
+    """By their memory, since a container cannot see the processes of another."""
+    with contextlib.suppress(pynvml.NVMLError), nvml_devices() as handles:
+        idle = (h for h in handles if pynvml.nvmlDeviceGetMemoryInfo(h).used < _IDLE_GPU_BYTES)
+        return list(map(pynvml.nvmlDeviceGetUUID, idle))
     return []
 
 

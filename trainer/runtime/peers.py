@@ -16,7 +16,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from trainer.errors import Stopped, TrainerError, UsageError, some_of
+from trainer.errors import Stopped, TrainerError, UsageError, WorkerLost, some_of
 from trainer.runtime.cluster import Cluster, host_and_port
 
 log = logging.getLogger(__name__)
@@ -206,7 +206,7 @@ class Peers:
         self._adopt(0, link)
 
     def _never_came(self, indices: list[int]) -> TrainerError:
-        return TrainerError(
+        return WorkerLost(
             f"Gave up after {self._timeout:g} s waiting for {some_of(map(self._name, indices))}. "
             "Check that it is running and reachable, or raise Runtime.worker_timeout_seconds."
         )
@@ -222,13 +222,15 @@ class Peers:
                 if "value" in message:
                     link.inbox.put(message["value"])
                 elif "failure" in message:
-                    self._fail(_as_error(message["failure"], message["exit_code"]))
+                    self._fail(
+                        _as_error(message["failure"], message["exit_code"], message.get("lost"))
+                    )
         except (OSError, ValueError) as error:
             how = (
                 f"was silent for {self._timeout:g} s" if isinstance(error, TimeoutError) else "died"
             )
             self._fail(
-                TrainerError(
+                WorkerLost(
                     f"Lost {self._name(index)}: it {how}. "
                     "Start all workers again to continue from the last checkpoint."
                 )
@@ -243,7 +245,11 @@ class Peers:
 
     def _tell_all(self, message: str, error: BaseException) -> None:
         for link in list(self._links.values()):
-            link.send(failure=message, exit_code=getattr(error, "exit_code", 1))
+            link.send(
+                failure=message,
+                exit_code=getattr(error, "exit_code", 1),
+                lost=isinstance(error, WorkerLost),
+            )
 
     def _watch(self, on_stuck: Callable[[TrainerError], None]) -> None:
         while not self._failed.wait(min(self._timeout / 4, 1)):
@@ -256,7 +262,9 @@ class Peers:
             on_stuck(self._failure)
 
 
-def _as_error(message: str, exit_code: int) -> TrainerError:
+def _as_error(message: str, exit_code: int, lost: bool | None = None) -> TrainerError:
+    if lost:
+        return WorkerLost(message)
     if exit_code > 128:
         return Stopped(exit_code - 128)
     return UsageError(message) if exit_code == UsageError.exit_code else TrainerError(message)

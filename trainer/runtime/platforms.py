@@ -5,13 +5,18 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import json
+import logging
 import os
+import tempfile
 from pathlib import Path
 from typing import Any
 
-from trainer.errors import UsageError
+from trainer.errors import TrainerError, UsageError, WorkerLost
+
+log = logging.getLogger(__name__)
 
 _PORT = 2222
+_RETRIED_BY_VERTEX = 6
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,7 +59,7 @@ def _sagemaker(root: Path) -> Conventions:
     channels = [path for path in data.glob("*") if path.is_dir()]
     found = Conventions(
         {
-            "Run.model_dir": str(root / "checkpoints"),
+            "Run.model_dir": _sagemaker_run_folder(root),
             "Run.output_dir": str(root / "model"),
             # At each start, SageMaker itself copies the checkpoints to every machine.
             "Run.shared_folder": False,
@@ -78,6 +83,21 @@ def _sagemaker(root: Path) -> Conventions:
             text = value if isinstance(value, str) and name not in flags else repr(value)
             found.gin_params.append(f"{flags.get(name, name)} = {text}")
     return found
+
+
+def _sagemaker_run_folder(root: Path) -> str:
+    """SageMaker makes the folder only if the job has an S3 address for checkpoints."""
+    folder = root / "checkpoints"
+    if folder.exists() or os.access(root, os.W_OK):
+        return str(folder)
+    log.warning("The job has no checkpoint S3 address, so it cannot resume after an interruption.")
+    return os.path.join(tempfile.gettempdir(), "checkpoints")
+
+
+def exit_code(error: TrainerError) -> int:
+    """Vertex AI takes 1 for a fault that will recur, and would not replace the lost machine."""
+    on_vertex = any(map(os.getenv, ("CLOUD_ML_JOB_ID", "AIP_MODEL_DIR", "AIP_CHECKPOINT_DIR")))
+    return _RETRIED_BY_VERTEX if on_vertex and isinstance(error, WorkerLost) else error.exit_code
 
 
 def sagemaker_tf_config() -> str:

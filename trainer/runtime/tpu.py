@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import logging
+import os
 from typing import Any
 
 import tensorflow as tf
 
 from trainer.config import Runtime
 from trainer.errors import UsageError
-from trainer.runtime import machine, process
+from trainer.runtime import health, machine, process, tpu_chips
 from trainer.runtime.choices import Hardware
 
-# TensorFlow does not tell a core's memory. This is the smallest, that of a TPU v2.
-_CORE_MEMORY = 8 * machine.GIB
+log = logging.getLogger(__name__)
+
+_LEAST_CORE_MEMORY = 8 * machine.GIB
 
 
 class Tpu:
@@ -36,10 +39,28 @@ class Tpu:
         except (tf.errors.OpError, ValueError, RuntimeError) as error:
             raise UsageError(
                 f"Cannot start the TPU {name or 'of this machine'}: {error}. Check that no other "
-                "process holds it, and for a pod Runtime.tpu, tpu_zone and tpu_project."
+                "process holds it, and for a pod that `serve_tpu` runs on every host, and "
+                "Runtime.tpu, tpu_zone and tpu_project."
             ) from None
         cores = len(tf.config.list_logical_devices("TPU"))
-        self.hardware = Hardware("tpu", "TPU core", cores, _CORE_MEMORY)
+        # TensorFlow does not tell a core's memory.
+        if chips := self._generation(name):
+            health.enforce([health.tpu_support(chips)])
+            memory = chips.chip_gib * machine.GIB // int(self._topology.mesh_shape[-1])
+            self.hardware = Hardware("tpu", f"TPU {chips.name} core", cores, memory)
+        else:
+            self.hardware = Hardware("tpu", "TPU core", cores, _LEAST_CORE_MEMORY)
+            if runtime.device_memory_gib == "auto":
+                log.warning(
+                    "Cannot tell the TPU's generation, so a core is taken to have the v2's 8 GiB. "
+                    "If it has more, set Runtime.device_memory_gib."
+                )
+
+    def _generation(self, pod: str | None) -> tpu_chips.Generation | None:
+        if pod and not pod.startswith("grpc://"):
+            return tpu_chips.of_type(str(self._resolver._cloud_tpu_client.accelerator_type()))
+        named = tpu_chips.of_type(os.environ.get("TPU_ACCELERATOR_TYPE", ""))
+        return named or tpu_chips.of_this_machine()
 
     def strategy(self, cores: int) -> Any:
         if cores == self.hardware.count:

@@ -134,7 +134,8 @@ class Checkpoints:
             os.makedirs(scratch, exist_ok=True)
         try:
             prefix = os.path.join(scratch, "ckpt")
-            with tf.device("CPU:0"):
+            # On a pod, a plain CPU:0 may be the first host's, which cannot see this folder.
+            with tf.device(None), tf.device("CPU:0"):
                 tf.raw_ops.SaveV2(
                     prefix=prefix,
                     tensor_names=list(tensors),

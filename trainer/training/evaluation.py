@@ -100,7 +100,12 @@ class Pass:
         iterator = iter(self._distributed(numbered=True))
         rows: list[tuple[Any, ...]] = []
         predict = compiled(self._predict_batch, self._devices)
-        step = tf.function(lambda iterator: self._strategy.run(predict, (next(iterator),)))
+
+        # A TPU's program is named after the function, and "<lambda>" is not a valid name.
+        @tf.function(autograph=False)
+        def step(iterator: Any) -> Any:
+            return self._strategy.run(predict, (next(iterator),))
+
         with monitor.task("Listing predictions", self._steps) as update:
             for done in range(self._steps):
                 between_steps()

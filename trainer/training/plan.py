@@ -153,6 +153,7 @@ class Plan:
             "precision": self.choices.precision,
             "xla": self.choices.xla,
             "all_reduce": self.choices.all_reduce,
+            "half_precision_all_reduce": self.choices.half_precision_all_reduce,
             "workers": self.choices.workers,
             "replicas": self.layout.replicas,
             "batch_size": self.layout.global_batch,
@@ -195,6 +196,7 @@ class Plan:
         devices += " (CPU)" * (self.hardware.kind == "cpu")
         devices += f" on {choices.workers} workers" * (choices.workers > 1)
         all_reduce = f", {choices.all_reduce}" if choices.all_reduce else ""
+        all_reduce += " in half precision" if choices.half_precision_all_reduce else ""
         schedule: str = recipe.schedule
         if schedule == "step":
             epochs = ", ".join(f"{epoch:.3g}" for epoch in timeline.decay_epochs)

@@ -71,7 +71,7 @@ class TrainStep:
             self._sums = variables.new_variable(tf.zeros(scoring.SUMS))
             accumulated = [*state.optimizer.weights, self._sums] * (layout.accumulation_steps > 1)
             self._accumulators = [variables.zeros_like(v, per_replica=True) for v in accumulated]
-        halve = self._has_copies and config.runtime.half_precision_all_reduce
+        halve = self._has_copies and devices.choices.half_precision_all_reduce
         self._packer = Packer(
             [weight.shape for weight in state.optimizer.weights],
             devices.choices.precision.removeprefix("mixed_") if halve else "float32",
