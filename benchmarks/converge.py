@@ -1,6 +1,6 @@
 """Training runs on ten classes of Tiny ImageNet. Finished runs in OUTPUT are not repeated.
 
-python -m benchmarks.converge {torchvision,arrangements,recipes} TINY_IMAGENET OUTPUT
+python -m benchmarks.converge {torchvision,arrangements,recipes,decoded} TINY_IMAGENET OUTPUT
 """
 
 import argparse
@@ -56,6 +56,15 @@ def against_torchvision(data: Path, output: Path, seeds: list[int]) -> None:
         print(f"torchvision, seed {seed}: top-1 {top_1:.1%}", flush=True)
 
 
+def against_folders(data: Path, output: Path, seeds: list[int]) -> None:
+    apart("-m", "trainer", "prepare", data, output / "pixels", "--decoded", "--json")
+    for seed in seeds:
+        bindings = [*SMALL, f"Recipe.seed = {seed}"]
+        train(data, output / f"folders, seed {seed}", RECIPE, bindings)
+        on_device = [*bindings, "Runtime.resize_on = 'device'"]
+        train(output / "pixels", output / f"decoded, seed {seed}", RECIPE, on_device)
+
+
 def arrangements(data: Path, output: Path) -> None:
     for name, bindings in ARRANGEMENTS.items():
         train(data, output / name, RECIPE, SMALL + bindings, 2 if name == "two workers" else 1)
@@ -73,13 +82,17 @@ def recipes(data: Path, output: Path) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("study", choices=["torchvision", "arrangements", "recipes"])
+    parser.add_argument("study", choices=["torchvision", "arrangements", "recipes", "decoded"])
     parser.add_argument("tiny_imagenet", type=Path)
     parser.add_argument("output", type=Path)
-    parser.add_argument("--seeds", type=int, nargs="+", default=[0], help="against torchvision")
+    parser.add_argument(
+        "--seeds", type=int, nargs="+", default=[0], help="for torchvision and decoded"
+    )
     arguments = parser.parse_args()
     paths = arguments.tiny_imagenet.resolve(), arguments.output.resolve()
     if arguments.study == "torchvision":
         against_torchvision(*paths, arguments.seeds)
+    elif arguments.study == "decoded":
+        against_folders(*paths, arguments.seeds)
     else:
         {"arrangements": arrangements, "recipes": recipes}[arguments.study](*paths)
