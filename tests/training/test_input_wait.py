@@ -2,10 +2,10 @@
 
 import dataclasses
 import os
-import time
 
 import pytest
 import tensorflow as tf
+from tensorflow.python.data.experimental.ops import testing
 
 from tests.support import runs
 from tests.support.rig import Rig
@@ -15,16 +15,8 @@ DELAY, STEPS = 0.2, 8
 
 
 def waited(rig, delay):
-    def late(batch):
-        with tf.control_dependencies(
-            [tf.py_function(lambda: time.sleep(delay) or 0, [], tf.int32)]
-        ):
-            return tf.nest.map_structure(tf.identity, batch)
-
-    options = tf.data.Options()
-    options.experimental_optimization.apply_default_optimizations = False
     rows = tf.data.Dataset.from_tensor_slices(rig.batch()).batch(rig.layout.replica_batch, True)
-    dataset = rows.repeat().map(late).with_options(options)
+    dataset = rows.repeat().apply(testing.sleep(int(delay * 1e6))).repeat()
     batches = iter(distribute(rig.devices.strategy, lambda *_: dataset))
     rig.step.run(batches, 4)  # Compiles, and empties the buffers.
     return rig.step.run(batches, STEPS)

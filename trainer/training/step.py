@@ -149,7 +149,7 @@ class TrainStep:
             self._strategy.run(
                 lambda batch, *rest: then(self.forward_backward(batch), *rest), (batch, *arguments)
             )
-        return tf.nn.relu(arrived - idle_since)
+        return tf.maximum(arrived - idle_since, 0)
 
     def _time_of_last_pass(self) -> tf.Tensor:
         """When it ends. A GPU works through a queue, so it may be busy while the host waits."""
