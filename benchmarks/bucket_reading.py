@@ -6,7 +6,7 @@ python -m benchmarks.bucket_reading FOLDER_OF_IMAGENET_JPEGS
 import argparse
 import json
 import os
-import resource
+import re
 import tarfile
 import tempfile
 from pathlib import Path
@@ -42,7 +42,9 @@ def read(url: str) -> dict[str, float]:
             split.images // BATCH
         ):
             pass
-    return {"peak": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024}
+    # Unlike ru_maxrss, this does not start from the parent's.
+    peak = re.search(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[1]
+    return {"peak": int(peak) * 1024}
 
 
 def write_tars(jpegs: list[bytes], folder: Path) -> None:
