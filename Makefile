@@ -3,6 +3,7 @@ BIN := .venv/bin
 READY := .venv/.ready
 PEERS := .venv-peers/.ready
 COMPILERS := .venv-accelerators/.ready
+TPU_COMPILER := .venv-accelerators/.ready-tpu
 
 .PHONY: demo test test-all lint format bench accelerators image-test locks
 
@@ -36,7 +37,7 @@ bench: $(READY) $(PEERS)
 	$(BIN)/python -m benchmarks.step_cost
 
 TARGETS ?= v100 a10g a100 h100 tpu-v2 tpu-v3 tpu-v4 tpu-v5e tpu-v6e
-accelerators: $(READY) $(COMPILERS)
+accelerators: $(READY)
 	$(BIN)/python -m benchmarks.accelerators $(TARGETS)
 
 image-test:
@@ -60,4 +61,8 @@ $(PEERS): benchmarks/peers/requirements.txt
 $(COMPILERS): benchmarks/accelerators/requirements.txt
 	$(PYTHON) -m venv .venv-accelerators
 	.venv-accelerators/bin/python -m pip install --quiet --no-deps -r $<
+	touch $@
+
+$(TPU_COMPILER): $(COMPILERS) requirements/tpu.txt
+	.venv-accelerators/bin/python -m pip install --quiet --no-deps $$(grep ^libtpu== requirements/tpu.txt)
 	touch $@

@@ -31,10 +31,15 @@ def compiled(program: str, target: Gpu | Tpu, cores: int = 1) -> Path:
     """A folder with the program, the optimised program and the compiler's own counts."""
     request = json.dumps(target.description | {"cores": cores})
     versions = (Path(__file__).parent / "requirements.txt").read_text()
+    ready = f"{ENVIRONMENT}/.ready"
+    if isinstance(target, Tpu):
+        versions += re.findall(r"libtpu==\S+", (ROOT / "requirements/tpu.txt").read_text())[0]
+        ready += "-tpu"
     key = hashlib.sha256((versions + request + without_names(program)).encode()).hexdigest()
     folder = Path(cache_folder(), "accelerators", key[:24])
     if not (folder / "figures.json").exists():
-        subprocess.run(["make", "-s", f"{ENVIRONMENT}/.ready"], cwd=ROOT, stdout=2, check=True)
+        if subprocess.run(["make", "-s", ready], cwd=ROOT, stdout=2).returncode:
+            sys.exit(f"Cannot install the {target.hardware.name}'s compiler; pip says why above.")
         folder.mkdir(parents=True, exist_ok=True)
         (folder / "program.mlir").write_text(program)
         print(f"Compiling for the {target.hardware.name} in {folder}", file=sys.stderr, flush=True)
