@@ -13,7 +13,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from trainer.datasets.classes import IMAGENET_IMAGES
+from trainer.datasets.labels.classes import IMAGENET_IMAGES
 
 INDEX = """
 import sys

@@ -43,9 +43,10 @@ def read(folder: Path, fits_memory: bool) -> None:
     seconds = time.perf_counter() - started
     from_disk = psutil.Process().io_counters().read_bytes - before
     print(
-        f"{split.size / 1e9:.1f} GB, {'fitting' if fits_memory else 'not fitting'}: "
+        f"{split.mapped_bytes / 1e9:.1f} GB, {'fitting' if fits_memory else 'not fitting'}: "
         f"{peak / 1e6:,.0f} MB of its own, {IMAGES / seconds:,.0f} images/s; an image has "
-        f"{split.size / split.images / 1e3:,.0f} kB, its crop {cropped / IMAGES / 1e3:,.0f}, "
+        f"{split.mapped_bytes / split.images / 1e3:,.0f} kB, "
+        f"its crop {cropped / IMAGES / 1e3:,.0f}, "
         f"and {from_disk / IMAGES / 1e3:,.0f} were read",
         flush=True,
     )

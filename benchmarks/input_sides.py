@@ -13,8 +13,9 @@ from typing import Any
 from benchmarks.peers.turns import Turns
 from trainer.config import Input
 from trainer.datasets.discovery import discover, open_images
-from trainer.datasets.image_set import DecodedSplit, RecordSplit, Split
+from trainer.datasets.formats.tfrecords import RecordSplit
 from trainer.datasets.source import Request
+from trainer.datasets.split import Split
 from trainer.runtime import machine
 from trainer.runtime.process import prepare_process
 
@@ -23,10 +24,11 @@ if "garden" not in sys.argv:
 
 import tensorflow as tf
 
-from trainer.pipeline import on_device, reading
+from trainer.pipeline import on_device
 from trainer.pipeline.batches import training_batches
 from trainer.pipeline.crops import random_window
 from trainer.pipeline.order import Draw, Stream, seed_for
+from trainer.pipeline.readers import reader_of
 
 BATCH, IMAGES_PER_TURN = 256, 1024
 
@@ -73,7 +75,7 @@ def ours(split: Split, method: str, resize_on: str, finished: str = "") -> None:
 
     batches = training_batches(split, stream, options, 224, BATCH, resize_on)
     # A turn on decoded data is a whole epoch, so that the first brings all of it into memory.
-    is_fast = isinstance(split, DecodedSplit) and resize_on == "device" and not finished
+    is_fast = split.mapped_bytes and resize_on == "device" and not finished
     play(batches, finish if finished else len, split.images if is_fast else IMAGES_PER_TURN)
 
 
@@ -86,7 +88,7 @@ def decoding(split: RecordSplit) -> None:
         crop = tf.image.decode_and_crop_jpeg(jpeg, window, 3, dct_method="INTEGER_ACCURATE")
         return tf.size(crop)
 
-    samples = reading.in_order(split, 0, split.counts[0]).map(reading.loader(split))
+    samples = reader_of(split).in_order(0, split.counts[0]).map(reader_of(split).loader())
     jpegs = samples.map(lambda sample: sample["encoded"]).cache().repeat()
     play(jpegs.enumerate().map(crop_size, tf.data.AUTOTUNE).batch(BATCH, drop_remainder=True))
 

@@ -4,9 +4,9 @@ import random
 import shutil
 from pathlib import Path
 
-from trainer.datasets.image_set import CLASSIC_KEYS, RecordSplit
-from trainer.datasets.prepare.job import Options, prepare
-from trainer.datasets.tfrecord import frame, serialise_example
+from trainer.datasets.formats.tfrecords import RecordSplit
+from trainer.datasets.prepare.convert import Options, prepare
+from trainer.datasets.tfrecord import CLASSIC_KEYS, frame, serialise_example
 from trainer.monitor import Monitor
 
 # More records than either side's shuffle buffer holds, so that both keep reading.

@@ -12,8 +12,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from trainer.datasets.image_set import CLASSIC_KEYS, SYNSET_KEY
-from trainer.datasets.tfrecord import frame, serialise_example
+from trainer.datasets.tfrecord import CLASSIC_KEYS, SYNSET_KEY, frame, serialise_example
 from trainer.records.manifest import MANIFEST_NAME, Manifest, ManifestSplit, Shard
 
 CLASSES = [

@@ -1,44 +1,141 @@
-"""Train ResNet-50 on ImageNet. Importing this package does not import TensorFlow."""
+"""Train ResNet-50 on ImageNet. Importing this package does not import TensorFlow.
+
+Each function returns what the command of its name prints with `--json`, and raises
+`trainer.errors.TrainerError`. docs/extending.md says what they change in the process.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import os
-from collections.abc import Iterable
+import random
+from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
+from trainer import moved
+from trainer.monitor import Monitor
+from trainer.runs.callbacks import Callback
+from trainer.runtime.process import leave_process_alone, prepare_process
+from trainer.training.optimizers import Optimizer
 from trainer.version import VERSION
 
 if TYPE_CHECKING:
     from trainer.config import Config
 
 __version__ = VERSION
-__all__ = ["evaluate", "load_config", "train"]
+__all__ = [
+    "Callback",
+    "Optimizer",
+    "evaluate",
+    "export",
+    "leave_process_alone",
+    "load_config",
+    "load_model",
+    "predict",
+    "prepare",
+    "train",
+    "verify",
+]
+
+moved.install()
+
+_Path = str | os.PathLike[str]
 
 
 def load_config(
-    files: Iterable[str | os.PathLike[str]] | None = (), bindings: Iterable[str] | None = ()
+    files: Iterable[_Path] | None = (), bindings: Iterable[str] | Mapping[str, Any] | None = ()
 ) -> Config:
-    """Reads gin files, then bindings; later ones win. Raises `trainer.errors.UsageError`."""
+    """Reads gin files, then bindings, as lines or as a dictionary; later ones win."""
     from trainer.config.loader import load
-    from trainer.runtime.process import prepare_process
 
     # A gin file may import a module that imports TensorFlow.
     prepare_process()
     return load(files or (), bindings or ())
 
 
-def train(config: Config, *, dry_run: bool = False) -> dict[str, Any]:
-    """Trains or continues a run and returns what `resnet-trainer train --json` prints.
+def train(
+    config: Config, *, dry_run: bool = False, callbacks: Iterable[Callback] | None = ()
+) -> dict[str, Any]:
+    """Trains or continues a run. After SIGTERM or Ctrl-C it saves and raises `errors.Stopped`."""
+    from trainer.training.train import train
 
-    After SIGTERM or Ctrl-C it saves and raises `trainer.errors.Stopped`.
-    """
-    from trainer.training import launch
-
-    return launch.train(config, dry_run=dry_run)
+    with _callers_random_state_kept():
+        return train(config, dry_run, callbacks=list(callbacks or ()))
 
 
 def evaluate(config: Config) -> dict[str, Any]:
-    """Evaluates a run and returns what `resnet-trainer evaluate --json` prints."""
-    from trainer.training import launch
+    """Scores a run, or `Model.weights`, on every validation image."""
+    from trainer.training.evaluate import evaluate
 
-    return launch.evaluate(config)
+    with _callers_random_state_kept():
+        return evaluate(config)
+
+
+def predict(config: Config, files: _Path | Iterable[_Path], top: int = 5) -> dict[str, Any]:
+    """The likeliest classes of image files, and of those in folders."""
+    from trainer.inference.predict import predict
+
+    paths = [files] if isinstance(files, str | os.PathLike) else files
+    with _callers_random_state_kept():
+        return predict(config, [os.fspath(path) for path in paths], top, Monitor())
+
+
+def export(config: Config, output: _Path) -> dict[str, Any]:
+    """Writes the trained model to a new folder."""
+    from trainer.inference.export import export
+
+    with _callers_random_state_kept():
+        return export(config, os.fspath(output))
+
+
+def load_model(config: Config) -> Any:
+    """A float32 `tf_keras` model from normalised images to logits, with its trained weights.
+
+    Its `classes` are the names in output order.
+    """
+    from trainer.runs.trained_model import locate
+
+    trained = locate(config)
+    from trainer.inference.classifier import Classifier
+
+    with _callers_random_state_kept():
+        model = Classifier(trained).model
+    model.classes = tuple(trained.classes)
+    return model
+
+
+def prepare(
+    source: _Path,
+    destination: _Path,
+    config: Config | None = None,
+    *,
+    seed: int = 0,
+    short_side: int | None = None,
+    decoded: bool = False,
+    url: str | None = None,
+) -> dict[str, Any]:
+    """Converts a data set. `config` gives the `Input` settings that say how to read it."""
+    from trainer.datasets.prepare.convert import Options, prepare
+
+    options = Options(seed, short_side, url, (config or load_config()).input, decoded)
+    return prepare(os.fspath(source), os.fspath(destination), options, Monitor())
+
+
+def verify(config: Config, contact_sheet: _Path | None = None) -> dict[str, Any]:
+    """Reads every image of `Input.data_dir`. What it finds is in `problems`, and is not raised."""
+    from trainer.datasets.verify import verify
+
+    return verify(config.input, Monitor(), os.fspath(contact_sheet) if contact_sheet else None)
+
+
+@contextlib.contextmanager
+def _callers_random_state_kept() -> Iterator[None]:
+    """Keras seeds Python's and NumPy's generators along with its own."""
+    import numpy as np
+
+    of_python, of_numpy = random.getstate(), np.random.get_state()
+    try:
+        yield
+    finally:
+        random.setstate(of_python)
+        np.random.set_state(of_numpy)

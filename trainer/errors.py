@@ -3,9 +3,15 @@
 from __future__ import annotations
 
 import difflib
+import re
 import signal
-from collections.abc import Iterable
+import sys
+import traceback
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
+
+_NOT_THE_USERS = {"trainer", "gin", "tensorflow", "tf_keras", *sys.stdlib_module_names}
 
 
 class TrainerError(Exception):
@@ -55,3 +61,34 @@ def some_of(names: Iterable[object], limit: int = 5) -> str:
     listed = [str(name) for name in names]
     more = f" and {len(listed) - limit:,} more" if len(listed) > limit else ""
     return ", ".join(listed[:limit]) + more
+
+
+@contextmanager
+def users_code(what: str, hint: str = "", kind: type[TrainerError] = UsageError) -> Iterator[None]:
+    """Turns an error in a user's code into one message that says where it was raised."""
+    try:
+        yield
+    except TrainerError:
+        raise
+    except Exception as error:
+        # Keras and gin add paragraphs of their own around the reason.
+        lines = [line.strip() for line in str(error).splitlines() if line.strip()] or [""]
+        reason = next((line for line in lines[::-1] if re.match(r"\w+Error: ", line)), None)
+        reason = reason or f"{type(error).__name__}: {' '.join(lines[:2])}".rstrip(": ")
+        advice = f"{hint} Add --verbose for the traceback.".strip()
+        raise kind(f"{what} ({reason}){_where(error)}. {advice}") from error
+
+
+def _where(error: Exception) -> str:
+    places = [
+        (frame.f_code.co_filename, line)
+        for frame, line in traceback.walk_tb(error.__traceback__)
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in _NOT_THE_USERS
+    ]
+    # AutoGraph runs a rewritten copy of a layer, and quotes the original's place.
+    places += re.findall(r'File "(.+?)", line (\d+)', str(error))
+    if isinstance(error, SyntaxError) and error.filename:
+        places.append((error.filename, error.lineno or 0))
+    places = [place for place in places if "__autograph" not in place[0]]
+    own = [place for place in places if "-packages/" not in place[0]] or places[:1]
+    return " in {}, line {}".format(*own[-1]) if own else ""

@@ -24,11 +24,12 @@ prepare_process()
 import tensorflow as tf  # noqa: E402
 import tf_keras as keras  # noqa: E402
 
+from trainer.models.footprint import footprint_of  # noqa: E402
 from trainer.pipeline import batches, on_device  # noqa: E402
 from trainer.runtime.devices import Devices  # noqa: E402
-from trainer.training import assembly, scoring  # noqa: E402
-from trainer.training.evaluation import logits_of  # noqa: E402
-from trainer.training.plan import BatchLayout  # noqa: E402
+from trainer.training import losses  # noqa: E402
+from trainer.training.evaluator import logits_of  # noqa: E402
+from trainer.training.plan import BatchLayout, fitting  # noqa: E402
 from trainer.training.state import TrainState  # noqa: E402
 from trainer.training.step import TrainStep  # noqa: E402
 from trainer.training.timeline import Timeline  # noqa: E402
@@ -72,39 +73,40 @@ def summed_over(cores: int) -> Any:
 
 
 def training(request: Request, config: Config, devices: Devices, batch: Any) -> list[dict]:
-    passes = config.runtime.accumulation_steps
+    micro_batches = config.runtime.accumulation_steps
     state = TrainState(config, devices, CLASSES)
-    layout = BatchLayout(request.cores, passes, request.images)
+    layout = BatchLayout(request.cores, micro_batches, request.images)
     step = TrainStep(config, devices, state, layout, Timeline(config.recipe, 1000))
-    idle = [*state.optimizer.velocities, *(average for _, average in state.averaged)]
+    idle = [*tf.nest.flatten(state.optimizer.slots), *(average for _, average in state.averaged)]
 
     if devices.hardware.kind == "tpu":  # There, each `strategy.run` is one program.
 
-        def finish(parts: Any) -> None:
+        def whole_step(batch: Any = None) -> None:
             with mock.patch.object(
                 tf.distribute, "get_replica_context", summed_over(request.cores)
             ):
-                step._finish(parts, None)
+                step._train(batch, None)
 
-        if passes == 1:
-            return [program(lambda batch: finish(step.forward_backward(batch)), batch)]
-        one_pass = program(
+        if micro_batches == 1:
+            return [program(whole_step, batch)]
+        micro_step = program(
             lambda batch: step._accumulate(step.forward_backward(batch)),
             batch,
-            runs=passes,
+            runs=micro_batches,
             idle=idle,
         )
-        return [one_pass, program(lambda: finish(step._drain()))]
-
+        return [micro_step, program(whole_step)]
     parts, statistics = zeros_from(step.forward_backward, batch), zeros_from(step._statistics)
-    before = statistics if state.guard.scales_loss else None
+    before = statistics if state.loss_scaler.scales_loss else None
     found = [
-        program(step.forward_backward, batch, runs=passes, idle=[*idle, *step._accumulators]),
+        program(
+            step.forward_backward, batch, runs=micro_batches, idle=[*idle, *step._accumulators]
+        ),
         program(step._statistics, runs=1 if before is None else 2),
         program(step.update, parts, statistics, before),
     ]
-    if passes > 1:
-        found += [program(step._accumulate, parts, runs=passes), program(step._drain)]
+    if micro_batches > 1:
+        found += [program(step._accumulate, parts, runs=micro_batches), program(step._drain)]
     return found
 
 
@@ -115,7 +117,7 @@ def ours(request: Request, config: Config, devices: Devices) -> list[dict]:
 
         def score(images: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
             logits = logits_of(model, images, options)
-            return scoring.score_sums(logits, labels, scoring.cross_entropy(logits, labels))
+            return losses.score_sums(logits, labels, losses.cross_entropy(logits, labels))
 
         images = tf.zeros([request.images, options.eval_size, options.eval_size, 3], tf.uint8)
         return [program(score, images, tf.range(request.images))]
@@ -153,7 +155,7 @@ if __name__ == "__main__":
     request = Request(**fields)
     config = request.config()
     devices = AbsentDevices(config, request.target)
-    fitting = assembly.fitting(assembly.footprint_of(config, CLASSES), devices)
+    admitted = fitting(footprint_of(config, CLASSES), devices, config.recipe)
     exported = {"ours": ours, "model_garden": model_garden}[side](request, config, devices)
     choices = dataclasses.asdict(devices.choices)
-    print(json.dumps({"programs": exported, "choices": choices, "auto_admits": fitting}))
+    print(json.dumps({"programs": exported, "choices": choices, "auto_admits": admitted}))

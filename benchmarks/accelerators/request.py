@@ -28,12 +28,12 @@ class Request:
         config = trainer.load_config(
             [*TARGETS[self.target].overlay, *self.gin_files], self.gin_params
         )
-        passes = config.runtime.accumulation_steps
-        passes = 1 if passes == "auto" else passes
+        micro_batches = config.runtime.accumulation_steps
+        micro_batches = 1 if micro_batches == "auto" else micro_batches
         return config.updated(
             {
-                "Recipe.batch_size": self.images * passes * self.cores,
-                "Runtime.accumulation_steps": passes,
+                "Recipe.batch_size": self.images * micro_batches * self.cores,
+                "Runtime.accumulation_steps": micro_batches,
                 **dict.fromkeys(
                     ("Runtime.num_devices", "Runtime.strategy", "Runtime.all_reduce"), "auto"
                 ),

@@ -69,6 +69,8 @@ def test_saved_on_windows(tmp_path, encode):
             "EPOCHS = 3\nRecipe.epochs = %EPOCHS\nEPOCS = 4",
             "macro EPOCS, so it would have no effect. Did you mean EPOCHS?",
         ),
+        ("Input.randaugment = 9", "Input.randaugment. docs/configuration.md lists them all."),
+        ("Recipe.warmup = 9", "Did you mean Recipe.warmup_epochs?"),
         ("batch_size = 4", "Did you mean Recipe.batch_size?"),
         ("A = %A\nRecipe.epochs = %A", "defined by itself"),
         ("Recipe.batch_size = '64'", "Write Recipe.batch_size = 64."),

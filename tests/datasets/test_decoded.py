@@ -14,7 +14,7 @@ from tests.datasets.test_forms import name_of, opened, records
 from tests.datasets.test_prepare import contents, prepared, problems
 from tests.support import data, forms, runs
 from trainer.config import Input
-from trainer.datasets import decoded
+from trainer.datasets.formats import decoded
 from trainer.errors import UsageError
 
 

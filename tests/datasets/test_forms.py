@@ -10,14 +10,14 @@ import tensorflow as tf
 import trainer
 from tests.support import data, forms, runs
 from trainer.config import Input
-from trainer.datasets.classes import imagenet_classes
 from trainer.datasets.discovery import discover, open_images
-from trainer.datasets.prepare.job import Options, prepare
+from trainer.datasets.labels.classes import imagenet_classes
+from trainer.datasets.prepare.convert import Options, prepare
 from trainer.datasets.source import Request
 from trainer.datasets.verify import verify
 from trainer.errors import UsageError
 from trainer.monitor import Monitor
-from trainer.pipeline import reading
+from trainer.pipeline.readers import reader_of
 
 EXPECTED = {
     split: {content: forms.CLASSES.index(wnid) for _, content, wnid in samples}
@@ -31,7 +31,7 @@ def opened(root, splits=("train", "validation"), **options):
 
 def through_pipeline(images, name):
     split = images.splits[name]
-    read = reading.in_order(split, 0, split.images).map(reading.loader(split))
+    read = reader_of(split).in_order(0, split.images).map(reader_of(split).loader())
     return {sample["encoded"]: sample["label"] for sample in read.as_numpy_iterator()}
 
 

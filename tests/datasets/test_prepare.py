@@ -15,7 +15,7 @@ from tests.support import data, forms, runs
 from trainer.cli.main import main
 from trainer.config import Input
 from trainer.datasets.prepare import download
-from trainer.datasets.prepare.job import Options, prepare
+from trainer.datasets.prepare.convert import Options, prepare
 from trainer.datasets.verify import verify
 from trainer.errors import UsageError
 from trainer.monitor import Monitor

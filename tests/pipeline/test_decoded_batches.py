@@ -17,7 +17,7 @@ from tests.pipeline.test_order import operations
 from tests.pipeline.test_transforms import augmented, gradient_picture, noise, spans
 from tests.support import data
 from trainer.config import Input
-from trainer.datasets.image_set import DecodedSplit
+from trainer.datasets.formats.decoded import DecodedSplit
 from trainer.datasets.pixel_files import PixelIndex
 from trainer.pipeline import batch_crops, batches, crops, decoded_batches, mapped_files, order
 from trainer.pipeline.pixel_map import map_of

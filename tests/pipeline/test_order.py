@@ -9,8 +9,10 @@ from hypothesis import strategies as st
 from tests.support import data
 from trainer.config import Input
 from trainer.datasets.discovery import discover
-from trainer.datasets.image_set import CLASSIC_KEYS, FileSplit, RecordSplit
+from trainer.datasets.formats.tfrecords import RecordSplit
 from trainer.datasets.source import Request
+from trainer.datasets.split import FileSplit
+from trainer.datasets.tfrecord import CLASSIC_KEYS
 from trainer.pipeline import batches, order
 
 

@@ -12,6 +12,7 @@ from trainer.config import Input
 from trainer.datasets.discovery import discover
 from trainer.datasets.source import Request
 from trainer.pipeline import batches, crops, on_device, order, transforms
+from trainer.pipeline.readers import PADDING
 
 
 def gradient_picture(height, width):
@@ -164,7 +165,7 @@ def test_with_both_each_image_gets_one(tmp_path):
 def test_a_damaged_partner_or_none_leaves_an_image_unmixed():
     batch = {
         "image": tf.constant(noise(3, 16).reshape(3, 4, 4, 3)),
-        "label": tf.constant([0, batches.PADDING, 1]),
+        "label": tf.constant([0, PADDING, 1]),
         "blend": tf.fill([3], 0.5),
         "patch": tf.zeros([3, 4]),
     }

@@ -88,7 +88,7 @@ def test_the_whole_resnet50_step_is_one_static_xla_program_in_bfloat16():
 
     @tf.function(jit_compile=True)
     def whole_step(batch):
-        rig.step._finish(rig.step.forward_backward(batch), None)
+        rig.step._train(batch, None)
 
     batch = tf.nest.map_structure(tf.constant, rig.batch())
     program = whole_step.experimental_get_compiler_ir(batch)("hlo")

@@ -17,7 +17,7 @@ from trainer.runtime.process import prepare_process
 prepare_process()
 
 import tensorflow as tf  # noqa: E402
-from tensorflow.python import pywrap_mlir  # noqa: E402
+from tensorflow.python import pywrap_mlir  # noqa: E402, TID251
 
 from tests.support import runs  # noqa: E402
 from tests.support.processes import free_addresses  # noqa: E402
@@ -26,13 +26,12 @@ from trainer.datasets.source import Request  # noqa: E402
 from trainer.doctor import probe  # noqa: E402
 from trainer.monitor import Monitor  # noqa: E402
 from trainer.records.run import Progress  # noqa: E402
+from trainer.runs.checkpoints import Checkpoint, Checkpoints  # noqa: E402
 from trainer.runtime import tpu_host  # noqa: E402
 from trainer.runtime.cluster import Cluster  # noqa: E402
 from trainer.runtime.devices import Devices  # noqa: E402
 from trainer.runtime.peers import Peers  # noqa: E402
-from trainer.training import assembly  # noqa: E402
-from trainer.training.checkpoints import Checkpoint, Checkpoints  # noqa: E402
-from trainer.training.evaluation import Evaluator  # noqa: E402
+from trainer.training.evaluator import Evaluator  # noqa: E402
 from trainer.training.feed import Feed  # noqa: E402
 from trainer.training.plan import BatchLayout  # noqa: E402
 from trainer.training.state import TrainState  # noqa: E402
@@ -133,7 +132,7 @@ def main(hosts, data_dir, folder):
     note("evaluation")
     evaluator.main.per_image(Monitor(), lambda: None)
     note("predictions")
-    with mock.patch.object(assembly, "open_devices", lambda *_: devices):
+    with mock.patch("trainer.runtime.devices.open_devices", lambda *_: devices):
         list(probe._checks(config, Peers(Cluster())))
     note("doctor")
 

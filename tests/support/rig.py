@@ -16,7 +16,7 @@ from trainer.training.timeline import Timeline
 class Rig:
     def __init__(self, settings=None, network="tiny", classes=3):
         steady = {"Recipe.warmup_epochs": 0, "Recipe.schedule": "constant"}
-        self.config = runs.config(None, None, steady | (settings or {}), network)
+        self.config = runs.config(None, None, steady, network).updated(settings or {})
         self.devices = Devices(
             self.config.runtime, Cluster(), self.config.model.cross_replica_batch_norm
         )

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from trainer.errors import TrainerError
 from trainer.records.run import Progress
-from trainer.training.checkpoints import Checkpoint, Checkpoints
+from trainer.runs.checkpoints import Checkpoint, Checkpoints
 
 
 def checkpoint(step, size=50):

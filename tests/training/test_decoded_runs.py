@@ -14,8 +14,8 @@ from tests.support import by_hand, data, runs
 from tests.training.test_resume import EVERY_STEP, interrupted
 from tests.training.test_update import ARRANGEMENTS, check
 from trainer.errors import UsageError
+from trainer.runs.recorder import Recorder
 from trainer.runtime import machine
-from trainer.training.ledger import Ledger
 
 
 @pytest.fixture(scope="module")
@@ -96,7 +96,7 @@ def test_a_pod_is_refused_before_anything_is_copied(decoded, tmp_path, monkeypat
 
 
 def test_pixels_altered_in_mid_run_reach_no_checkpoint(decoded, tmp_path, monkeypatch):
-    add_loop, pixels = Ledger.add_loop, decoded / "train-00000-of-00001.pixels"
+    add_loop, pixels = Recorder.add_loop, decoded / "train-00000-of-00001.pixels"
 
     def add_loop_then_alter(self, *loop):
         add_loop(self, *loop)
@@ -104,7 +104,7 @@ def test_pixels_altered_in_mid_run_reach_no_checkpoint(decoded, tmp_path, monkey
             alter(pixels)
             pixels.touch()
 
-    monkeypatch.setattr(Ledger, "add_loop", add_loop_then_alter)
+    monkeypatch.setattr(Recorder, "add_loop", add_loop_then_alter)
     with pytest.raises(UsageError, match=f"{pixels} was cut, changed or removed"):
         runs.train(decoded, tmp_path / "run", EVERY_STEP)
     assert runs.checkpoint_steps(tmp_path / "run") == [0, 6]

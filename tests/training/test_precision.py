@@ -5,7 +5,7 @@ import tensorflow as tf
 from tests.support import runs
 from tests.support.rig import Rig
 from trainer.errors import TrainerError
-from trainer.training import guard, variables
+from trainer.training import loss_scaler, variables
 
 DTYPES = {"float32": tf.float32, "mixed_float16": tf.float16, "mixed_bfloat16": tf.bfloat16}
 PAIRINGS = [
@@ -100,13 +100,15 @@ def test_float16_ends_after_a_streak():
 def test_loss_scale_grows_after_a_good_stretch():
     rig = Rig({"Runtime.precision": "mixed_float16"})
     state = rig.state
-    variables.from_host(state.strategy, state.guard.scale, np.float32(64))
-    variables.from_host(state.strategy, state.guard.good_steps, guard.GROWTH_INTERVAL - 2)
+    variables.from_host(state.strategy, state.loss_scaler.scale, np.float32(64))
+    variables.from_host(
+        state.strategy, state.loss_scaler.good_steps, loss_scaler.GROWTH_INTERVAL - 2
+    )
     batches = rig.feed(rig.batch())
     scales = []
     for _ in range(3):
         rig.step.run(batches, 1)
-        scales.append(state.value(state.guard.scale))
+        scales.append(state.value(state.loss_scaler.scale))
     assert scales == [64, 128, 128]
 
 

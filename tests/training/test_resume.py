@@ -11,16 +11,16 @@ import pytest
 import trainer
 from tests.support import data, runs
 from trainer.errors import Stopped, TrainerError, UsageError
-from trainer.training.evaluation import Pass
-from trainer.training.event_log import EventLog
-from trainer.training.ledger import Ledger
+from trainer.runs.event_log import EventLog
+from trainer.runs.recorder import Recorder
+from trainer.training.evaluator import Pass
 
 EVERY_STEP = {"Runtime.steps_per_loop": 1}
 
 
 def interrupted(monkeypatch, at_step, *arguments, error=None):
     """Sends this process SIGTERM after a step, or raises `error` there as a crash would."""
-    add_loop = Ledger.add_loop
+    add_loop = Recorder.add_loop
 
     def add_loop_then_signal(self, *loop):
         add_loop(self, *loop)
@@ -30,7 +30,7 @@ def interrupted(monkeypatch, at_step, *arguments, error=None):
             os.kill(os.getpid(), signal.SIGTERM)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Ledger, "add_loop", add_loop_then_signal)
+        patch.setattr(Recorder, "add_loop", add_loop_then_signal)
         with pytest.raises(type(error) if error else Stopped) as stopped:
             runs.train(*arguments)
     return getattr(stopped.value, "result", None)

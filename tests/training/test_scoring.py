@@ -3,7 +3,7 @@ import tensorflow as tf
 from hypothesis import given
 from hypothesis import strategies as st
 
-from trainer.training.scoring import score_sums
+from trainer.training.losses import score_sums
 
 ROWS = st.tuples(st.lists(st.integers(0, 2), min_size=7, max_size=7), st.integers(-1, 6))
 

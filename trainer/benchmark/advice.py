@@ -1,4 +1,4 @@
-"""Which form of the data would feed this machine faster."""
+"""Which format of the data would feed this machine faster."""
 
 from __future__ import annotations
 
@@ -8,8 +8,9 @@ import shutil
 from trainer import storage
 from trainer.config import Input
 from trainer.datasets import samples
-from trainer.datasets.decoded import mean_decoded_bytes
-from trainer.datasets.image_set import ImageSet, Split
+from trainer.datasets.formats.decoded import mean_decoded_bytes
+from trainer.datasets.image_set import ImageSet
+from trainer.datasets.split import Split
 from trainer.monitor import format_bytes
 from trainer.runtime import machine, process
 
@@ -54,7 +55,7 @@ def input_advice(images: ImageSet | None, options: Input, tpu: str | None = None
 
 
 def _some_images(split: Split) -> list[bytes]:
-    parts = list(samples.parts_of(split))
+    parts = list(split.parts())
     return [
         sample.content
         for part in parts[:: len(parts) // _PARTS_SAMPLED + 1]

@@ -13,16 +13,16 @@ from typing import Any
 from trainer.benchmark import cells, stand_in_images
 from trainer.config import Config, loader
 from trainer.datasets.discovery import open_images
-from trainer.datasets.image_set import Split
 from trainer.datasets.source import Request
+from trainer.datasets.split import Split
 from trainer.errors import OutOfMemory, TrainerError, UsageError
 from trainer.monitor import Monitor
 from trainer.records.benchmark import Cell, Method
 from trainer.runtime import process
 from trainer.runtime.cluster import read_cluster
 from trainer.runtime.peers import Peers
-from trainer.training.data_access import find_data, read_faults_named
-from trainer.training.plan import BatchLayout
+from trainer.training.plan import BatchLayout, fitting, layout_of
+from trainer.training.preflight import find_data, read_faults_named
 from trainer.training.timeline import Timeline
 
 _USUAL_BATCH = {"cpu": 16, "gpu": 256, "tpu": 128}
@@ -48,9 +48,10 @@ def _run(
     config = cells.configure(loader.load([], [task["gin"]]), cell, peers.cluster.size)
     process.prepare_process(config.runtime.tpu)
     from trainer.benchmark.timing import CellTimer
-    from trainer.training import assembly
+    from trainer.models.footprint import footprint_of
+    from trainer.runtime.devices import open_devices
 
-    devices = assembly.open_devices(config, peers)
+    devices = open_devices(config, peers)
     choices, batch = devices.choices, cell.batch_size
     found |= {
         "hardware": devices.describe(),
@@ -65,16 +66,16 @@ def _run(
     }
     split, num_classes = _split(config, cell, peers, task["output"], stack)
     if task["recipe_batch"]:
-        layout = assembly.layout_of(config, devices, assembly.footprint_of(config, num_classes))
+        layout = layout_of(config, devices, footprint_of(config, num_classes))
         found["accumulation_steps"] = layout.accumulation_steps
-        # More passes would only repeat the second.
+        # More micro-batches would only repeat the second.
         layout = BatchLayout(
             layout.replicas, min(layout.accumulation_steps, 2), layout.replica_batch
         )
     else:
         if batch == "auto":
-            fitting = assembly.fitting(assembly.footprint_of(config, num_classes), devices)
-            batch = min(_USUAL_BATCH[devices.hardware.kind], 1 << fitting.bit_length() - 1)
+            most = fitting(footprint_of(config, num_classes), devices, config.recipe)
+            batch = min(_USUAL_BATCH[devices.hardware.kind], 1 << most.bit_length() - 1)
             batch = min(peers.exchange(batch))
         layout = BatchLayout(choices.replicas, 1, int(batch))
     found["batch_size"] = layout.replica_batch

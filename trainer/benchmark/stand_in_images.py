@@ -7,7 +7,7 @@ import os
 import numpy as np
 from PIL import Image
 
-from trainer.datasets.image_set import FileSplit
+from trainer.datasets.split import FileSplit
 
 _FILES, _REPEATS = 32, 2048
 

@@ -22,7 +22,7 @@ from trainer.records.benchmark import BenchmarkFile, Cell, Method, Result
 from trainer.runtime import machine
 from trainer.runtime.cluster import read_cluster
 from trainer.runtime.peers import Peers
-from trainer.training.data_access import find_data
+from trainer.training.preflight import find_data
 
 log = logging.getLogger(__name__)
 

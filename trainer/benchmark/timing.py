@@ -13,8 +13,8 @@ import tensorflow as tf
 from orbit.utils import loop_fns
 
 from trainer.config import Config
-from trainer.datasets.classes import IMAGENET_IMAGES
-from trainer.datasets.image_set import DecodedSplit, Split
+from trainer.datasets.labels.classes import IMAGENET_IMAGES
+from trainer.datasets.split import Split
 from trainer.errors import TrainerError
 from trainer.records.benchmark import Cell, Method
 from trainer.runtime import machine
@@ -125,7 +125,7 @@ class CellTimer:
         def run(steps: int) -> float:
             result = step.run(batches, steps)
             # Once float16 can lower its scale no further, it is the loss itself that overflows.
-            if state.value(state.guard.streak) and state.value(state.guard.scale) <= 1:
+            if state.value(state.loss_scaler.streak) and state.value(state.loss_scaler.scale) <= 1:
                 raise TrainerError("The loss is not finite in float16.")
             return result.input_wait_seconds
 
@@ -142,7 +142,9 @@ class CellTimer:
         return run
 
     def _peak_host_bytes(self) -> int:
-        if isinstance(self.split, DecodedSplit):  # The system's peak would count the mapped files.
+        if (
+            self.split and self.split.mapped_bytes
+        ):  # The system's peak would count the mapped files.
             return machine.memory_in_use()
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
 

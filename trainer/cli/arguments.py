@@ -24,7 +24,7 @@ SETTING_OF_FLAG = {
     "skip_damaged": "Input.skip_damaged",
 }
 _HELP = {
-    "data_dir": "the data set, in any form that docs/data.md lists",
+    "data_dir": "the data set, in any format that docs/data.md lists",
     "model_dir": "the run folder: checkpoints, TensorBoard logs and results",
 }
 

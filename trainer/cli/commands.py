@@ -55,9 +55,9 @@ def _accuracy(result: dict[str, Any]) -> str:
 
 def train(arguments: Namespace, monitor: Monitor) -> Outcome:
     config = _config(arguments)
-    from trainer.training import launch
+    from trainer.training.train import train
 
-    result = launch.train(config, arguments.dry_run, monitor)
+    result = train(config, arguments.dry_run, monitor)
     if arguments.dry_run:
         return Outcome(result, "")
     cost = "" if result["dollars"] is None else f", {format_dollars(result['dollars'])}"
@@ -70,7 +70,8 @@ def train(arguments: Namespace, monitor: Monitor) -> Outcome:
         fetch = ["aws", "s3", "sync", logs, "logs", "--exclude", "checkpoints/*"]
         curves = f"{shlex.join(fetch)} && {viewer} --logdir logs"
     lines = [
-        _accuracy(result),
+        *([f"Stopped: {result['stop_reason']}."] if result["stop_reason"] else []),
+        *([_accuracy(result)] if result["eval_images"] else []),
         f"{result['step']:,} steps at {result['images_per_second'] or 0:,.1f} images/s; "
         f"{format_duration(result['train_seconds'])} of training, "
         f"{format_duration(result['billed_seconds'])} in all{cost}",
@@ -82,9 +83,9 @@ def train(arguments: Namespace, monitor: Monitor) -> Outcome:
 
 def evaluate(arguments: Namespace, monitor: Monitor) -> Outcome:
     config = _config(arguments)
-    from trainer.training import launch
+    from trainer.training.evaluate import evaluate
 
-    result = launch.evaluate(config, monitor)
+    result = evaluate(config, monitor)
     return Outcome(result, _accuracy(result))
 
 
@@ -113,12 +114,12 @@ def export(arguments: Namespace, monitor: Monitor) -> Outcome:
 
 def prepare(arguments: Namespace, monitor: Monitor) -> Outcome:
     config = _config(arguments)
-    from trainer.datasets.prepare import job
+    from trainer.datasets.prepare import convert
 
-    options = job.Options(
+    options = convert.Options(
         arguments.seed, arguments.short_side, arguments.url, config.input, arguments.decoded
     )
-    result = job.prepare(arguments.source, arguments.destination, options, monitor)
+    result = convert.prepare(arguments.source, arguments.destination, options, monitor)
     lines = [
         f"{name}: {split['images']:,} images in {split['shards']:,} shards"
         + (f", {split['skipped']:,} damaged ones left out" if split["skipped"] else "")

@@ -1,5 +1,6 @@
 """Frozen, validated settings. The only package that knows gin."""
 
-from trainer.config.sections import Benchmark, Config, Input, Model, Recipe, Run, Runtime
+from trainer.config.sections import Benchmark, Input, Model, Recipe, Run, Runtime
+from trainer.config.settings import Config
 
 __all__ = ["Benchmark", "Config", "Input", "Model", "Recipe", "Run", "Runtime"]

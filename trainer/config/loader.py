@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from trainer.config import user_code, validation
@@ -16,33 +17,55 @@ from trainer.config.parsing import (
     parse_binding,
     parse_file,
 )
-from trainer.config.sections import Config
+from trainer.config.settings import Config, build
 from trainer.errors import UsageError, suggest
 from trainer.storage.shipped import DATA_DIR
 
 _BUILT_IN_MACROS = {"DEMO_DATA": str(DATA_DIR / "fashion_mnist")}
 
 
-def load(files: Iterable[str | os.PathLike[str]], bindings: Iterable[str]) -> Config:
+def load(
+    files: Iterable[str | os.PathLike[str]], bindings: Iterable[str] | Mapping[str, Any]
+) -> Config:
     statements: list[Statement] = []
     for file in [files] if isinstance(files, str | os.PathLike) else files:
         statements += parse_file(os.fspath(file))
-    for text in [bindings] if isinstance(bindings, str) else bindings:
-        statements += parse_binding(text)
-
-    imports = [statement for statement in statements if isinstance(statement, Import)]
-    latest = _expand_macros([item for item in statements if isinstance(item, Binding)])
-    ours = {key: binding for key, binding in latest.items() if key in validation.KEYS}
-    theirs = [binding for key, binding in latest.items() if key not in ours]
-
-    settings = {key: binding.value for key, binding in ours.items()}
-    reference = settings.get("Model.builder")
-    if isinstance(reference, Reference):
-        origin = ours["Model.builder"].origin
-        settings["Model.builder"] = user_code.load_builder(reference, origin, imports, theirs)
+    if isinstance(bindings, Mapping):
+        statements += itertools.starmap(_binding, bindings.items())
     else:
-        user_code.check_bindings(imports, theirs)
-    return validation.build(settings, {key: binding.origin for key, binding in ours.items()})
+        for text in [bindings] if isinstance(bindings, str) else bindings:
+            statements += parse_binding(text)
+    ours, imports, theirs = _sorted(statements)
+    origins = {binding.key: binding.origin for binding in ours}
+    return build(user_code.resolve(ours, imports, theirs), origins)
+
+
+def model_builder(path: str) -> Any:
+    """From an operative config, without the modules that only its training needed."""
+    ours, imports, theirs = _sorted(list(parse_file(path)))
+    names = {reference.name for binding in ours for reference in user_code.references_in(binding)}
+    [builder] = (binding for binding in ours if binding.key == "Model.builder")
+    needed = user_code.apart_from(names, builder.value.name, imports, theirs)
+    return user_code.resolve([builder], *needed)[builder.key]
+
+
+def _binding(key: str, value: Any) -> Binding:
+    def as_in_gin(item: Any) -> Any:
+        if key in user_code.KEYS and isinstance(item, str) and item.startswith("@"):
+            return Reference(item[1:].removesuffix("()"), item.endswith("()"))
+        if isinstance(item, list | tuple):
+            return type(item)(map(as_in_gin, item))
+        return os.fspath(item) if isinstance(item, os.PathLike) else item
+
+    return Binding(key, as_in_gin(value), "bindings", is_macro="." not in key)
+
+
+def _sorted(statements: list[Statement]) -> tuple[list[Binding], list[Import], list[Binding]]:
+    """The bindings of our settings, the imports, and the bindings of the user's code."""
+    imports = [statement for statement in statements if isinstance(statement, Import)]
+    latest = _expand_macros([item for item in statements if isinstance(item, Binding)]).values()
+    ours = [binding for binding in latest if binding.key in validation.KEYS]
+    return ours, imports, [binding for binding in latest if binding.key not in validation.KEYS]
 
 
 def _expand_macros(bindings: list[Binding]) -> dict[str, Binding]:
@@ -78,8 +101,7 @@ def _expand_macros(bindings: list[Binding]) -> dict[str, Binding]:
     }
     for name, binding in definitions.items():
         if name not in used:
-            fields = {key.partition(".")[2]: key for key in validation.KEYS}
-            hint = suggest(name, used) or suggest(fields.get(name.lower(), name), validation.KEYS)
+            hint = suggest(name, used) or validation.suggest_setting(name)
             raise UsageError(
                 f"{binding.origin}: nothing uses the macro {name}, so it would have no effect."
                 + (hint or f" Use it as %{name}, or remove it.")

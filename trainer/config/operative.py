@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import itertools
 import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
-from trainer.config.sections import Config
-from trainer.config.user_code import as_builder
+from trainer.config.settings import Config
+from trainer.config.user_code import KEYS, UserCode, described
 
 # These say where the data is and how fast it is read, which may differ between machines.
 _PER_MACHINE = {
@@ -27,6 +28,7 @@ _PER_MACHINE = {
     "Run.tensorboard_dir",
     "Run.per_class_file",
     "Run.predictions_file",
+    "Run.callbacks",
 }
 # These are answers for one launch; replayed, they would answer a question nobody asked.
 _ONE_LAUNCH = {"Run.allow_changes"}
@@ -36,24 +38,32 @@ def _of_a_run(settings: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in settings.items() if not key.startswith("Benchmark.")}
 
 
+def _with_code_described(settings: dict[str, Any]) -> tuple[dict[str, Any], list[UserCode]]:
+    found = {key: described(settings[key]) for key in KEYS if callable(settings.get(key))}
+    # A callback that was made in Python cannot be written down.
+    callbacks = [described(one) for one in settings.get("Run.callbacks", ()) if callable(one)]
+    listed = {"Run.callbacks": callbacks} if "Run.callbacks" in settings else {}
+    return settings | found | listed, [*found.values(), *callbacks]
+
+
 def to_gin(config: Config, only_chosen: bool = False) -> str:
     settings = _of_a_run(config.chosen() if only_chosen else config.settings())
     settings = {key: value for key, value in settings.items() if key not in _ONE_LAUNCH}
-    blocks = []
-    if config.model.builder:
-        builder = settings["Model.builder"] = as_builder(config.model.builder)
-        blocks.append([*(f"import {module}" for module in builder.modules), *builder.bindings])
+    settings, code = _with_code_described(settings)
+    imports = dict.fromkeys(f"import {module}" for one in code for module in one.modules)
+    blocks = [[*imports, *dict.fromkeys(line for one in code for line in one.bindings)]]
     for _, keys in itertools.groupby(settings, key=lambda key: key.partition(".")[0]):
         blocks.append([f"{key} = {settings[key]!r}" for key in keys])
-    return "\n\n".join("\n".join(block) for block in blocks) + "\n"
+    text = "\n\n".join("\n".join(block) for block in blocks if block) + "\n"
+    return re.sub(r"(?m)^(\S+ = @[\w.]+)<lambda>$", r"\1lambda", text)  # So that it still parses.
 
 
 def to_json(config: Config) -> dict[str, Any]:
-    settings = _of_a_run(config.settings())
-    if config.model.builder:
-        builder = as_builder(config.model.builder)
-        settings["Model.builder"] = "; ".join([repr(builder), *sorted(builder.bindings)])
-    return json.loads(json.dumps(settings))
+    settings, _ = _with_code_described(_of_a_run(config.settings()))
+    as_text = json.dumps(
+        settings, default=lambda one: "; ".join([repr(one), *sorted(one.bindings)])
+    )
+    return json.loads(as_text)
 
 
 def result_settings(settings: Mapping[str, Any]) -> dict[str, Any]:

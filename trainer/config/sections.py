@@ -5,8 +5,7 @@ docs/configuration.md describes each one.
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import ConfigDict, Field, model_validator
@@ -22,6 +21,7 @@ Share = Annotated[float, Field(gt=0, le=1)]
 Pixels = Annotated[int, Field(ge=8, le=4096)]
 Path = Annotated[str, Field(min_length=1)]
 Auto = Literal["auto"]
+Code = Callable[..., Any]
 
 ModelName = Literal[
     "resnet18", "resnet34", "resnet50", "resnet101", "resnet152", "inception_v3", "vgg16", "alexnet"
@@ -63,7 +63,7 @@ class Model:
     blur: bool = False
     cross_replica_batch_norm: bool = False
     weights: Path | None = None
-    builder: Callable[..., Any] | None = None
+    builder: Code | None = None
 
     @property
     def is_resnet(self) -> bool:
@@ -92,7 +92,7 @@ class Recipe:
     reference_epochs: Positive = 90
     polynomial_power: Positive = 2
     final_learning_rate: NotNegative = 0
-    optimizer: Literal["sgd", "lars"] = "sgd"
+    optimizer: Literal["sgd", "lars"] | Code = "sgd"
     lars_trust: Positive = 0.001
     momentum: BelowOne = 0.9
     nesterov: bool = True
@@ -102,6 +102,7 @@ class Recipe:
     ema_decay: BelowOne = 0
     resize_epochs: tuple[NotNegative, NotNegative] = (65, 76)
     seed: Annotated[int, Field(ge=0, lt=2**31)] = 0
+    loss: Literal["cross_entropy"] | Code = "cross_entropy"
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -146,6 +147,7 @@ class Input:
     read_parallelism: Count | Auto = "auto"
     prefetch: Count | Auto = "auto"
     antialias: bool = False
+    augment: Code | None = None
 
     @property
     def eval_size(self) -> int:
@@ -213,6 +215,7 @@ class Run:
     per_class_file: Path | None = None
     predictions_file: Path | None = None
     profile_steps: tuple[Annotated[int, Field(ge=0)], Count] | None = None
+    callbacks: tuple[Any, ...] = ()
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -273,38 +276,3 @@ def unsupported(strategy: str, precision: str, xla: bool | str, all_reduce: str)
 SECTIONS: dict[str, type] = {
     section.__name__: section for section in (Model, Recipe, Input, Runtime, Run, Benchmark)
 }
-
-
-@dataclasses.dataclass(frozen=True)
-class Config:
-    model: Model = dataclasses.field(default_factory=Model)
-    recipe: Recipe = dataclasses.field(default_factory=Recipe)
-    input: Input = dataclasses.field(default_factory=Input)
-    runtime: Runtime = dataclasses.field(default_factory=Runtime)
-    run: Run = dataclasses.field(default_factory=Run)
-    benchmark: Benchmark = dataclasses.field(default_factory=Benchmark)
-    bound: frozenset[str] = dataclasses.field(default=frozenset(), compare=False, repr=False)
-    """The settings that the user named, even if only to give the default."""
-
-    def settings(self) -> dict[str, Any]:
-        """Every value by its gin name."""
-        return {
-            f"{name}.{field.name}": getattr(getattr(self, name.lower()), field.name)
-            for name, section in SECTIONS.items()
-            for field in dataclasses.fields(section)
-        }
-
-    def chosen(self) -> dict[str, Any]:
-        """The settings that the user named or changed."""
-        defaults = Config().settings() | {"Input.image_size": image_sizes(self.model)[0]}
-        return {
-            key: value
-            for key, value in self.settings().items()
-            if key in self.bound or value != defaults[key]
-        }
-
-    def updated(self, settings: Mapping[str, Any]) -> Config:
-        """A validated copy with these settings, given by their gin names."""
-        from trainer.config.validation import build
-
-        return build({**self.chosen(), **settings})

@@ -1,95 +1,63 @@
-"""Turns bindings into a Config, or into one message that says what to write instead."""
+"""The message for an unknown setting or a wrong value, which says what to write instead."""
 
 from __future__ import annotations
 
 import ast
 import dataclasses
+import difflib
 import types
 import typing
-from collections.abc import Mapping
 from typing import Any
 
 import pydantic
 
-from trainer.config.sections import AXES, SECTIONS, Config, image_sizes
-from trainer.errors import UsageError, suggest
+from trainer.config.sections import SECTIONS
+from trainer.errors import suggest
 
 KEYS = [
     f"{name}.{field.name}"
     for name, section in SECTIONS.items()
     for field in dataclasses.fields(section)
 ]
+_LIKELY_MISSPELLING = 0.72
 _BOUNDS = {"ge": "at least", "gt": "above", "le": "at most", "lt": "below"}
 
 
+def suggest_setting(key: str) -> str:
+    """By the name alone, since a section in common makes any two settings look alike."""
+    section, _, field = key.rpartition(".")
+    scored = (
+        (_likeness(field.lower(), known.partition(".")[2]), known.startswith(f"{section}."), known)
+        for known in KEYS
+    )
+    likeness, _, nearest = max(scored)
+    return f" Did you mean {nearest}?" if likeness >= _LIKELY_MISSPELLING else ""
+
+
+def _likeness(given: str, known: str) -> float:
+    if known.startswith(f"{given}_"):
+        return _LIKELY_MISSPELLING
+    similar_length = abs(len(given) - len(known)) <= 2
+    return difflib.SequenceMatcher(None, given, known).ratio() if similar_length else 0
+
+
 def unknown_setting(key: str) -> str:
-    field = key.rpartition(".")[2]
-    elsewhere = [known for known in KEYS if known.partition(".")[2] == field.lower()]
-    hint = f" Did you mean {elsewhere[0]}?" if elsewhere else suggest(key, KEYS)
-    return f"There is no setting {key}.{hint or ' docs/configuration.md lists them all.'}"
+    hint = suggest_setting(key) or " docs/configuration.md lists them all."
+    return f"There is no setting {key}.{hint}"
 
 
-def build(settings: Mapping[str, Any], origins: Mapping[str, str] | None = None) -> Config:
-    """`origins` says where each binding was written, for the message."""
-    arguments: dict[str, dict[str, Any]] = {name: {} for name in SECTIONS}
-    for key, value in settings.items():
-        if key not in KEYS:
-            raise UsageError(unknown_setting(key))
-        name, field = key.split(".")
-        arguments[name][field] = _frozen(value)
-    sections = {}
-    for name, section in SECTIONS.items():
-        try:
-            sections[name.lower()] = section(**arguments[name])
-        except pydantic.ValidationError as error:
-            first = error.errors()[0]
-            if not first["loc"]:
-                raise UsageError(str(first["ctx"]["error"])) from None
-            key = f"{name}.{first['loc'][0]}"
-            origin = f"{origins[key]}: " if origins and key in origins else ""
-            raise UsageError(origin + _wrong_value(key, settings[key])) from None
-    usual_size, smallest_size = image_sizes(sections["model"])
-    if "Input.image_size" not in settings:
-        sections["input"] = dataclasses.replace(sections["input"], image_size=usual_size)
-    if sections["input"].image_size < smallest_size:
-        raise UsageError(
-            f"{sections['model'].name} needs Input.image_size = {smallest_size} or more."
-        )
-    for name in ("start_image_size", "eval_image_size"):
-        size, model = getattr(sections["input"], name), sections["model"]
-        if size not in (None, sections["input"].image_size) and not (
-            model.is_resnet or model.builder
-        ):
-            raise UsageError(f"{model.name} takes images of one size. Set Input.{name} = None.")
-    for cell in sections["benchmark"].cells:
-        _check_cell(cell)
-    return Config(**sections, bound=frozenset(settings))
+def frozen(value: Any) -> Any:
+    return tuple(map(frozen, value)) if isinstance(value, list | tuple) else value
 
 
-def _check_cell(cell: Mapping[str, Any]) -> None:
-    for axis, value in cell.items():
-        if axis not in AXES:
-            hint = suggest(axis, AXES) or f" The keys are {', '.join(AXES)}."
-            raise UsageError(f"Benchmark.cells has a cell with the key {axis!r}.{hint}")
-        key, values = (
-            f"Benchmark.{AXES[axis]}",
-            value if isinstance(value, list | tuple) else [value],
-        )
-        build({key: values}, {key: "In Benchmark.cells"})
-
-
-def _frozen(value: Any) -> Any:
-    return tuple(map(_frozen, value)) if isinstance(value, list | tuple) else value
-
-
-def _wrong_value(key: str, value: Any) -> str:
+def wrong_value(key: str, value: Any) -> str:
     name, field = key.split(".")
     annotation = typing.get_type_hints(SECTIONS[name], include_extras=True)[field]
     message = f"{key} = {value!r} is not allowed. It must be {_describe(annotation)}."
     adapter = pydantic.TypeAdapter[Any](annotation)
     for guess in _guesses(value):
         try:
-            adapter.validate_python(_frozen(guess), strict=True)
+            adapter.validate_python(frozen(guess), strict=True)
         except pydantic.ValidationError:
             continue
         return f"{message} Write {key} = {guess!r}."

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 
-from trainer.datasets.classes import readable_name
+from trainer.datasets.labels.classes import readable_name
 
 _COLUMNS = 8
 _TILE = 128

@@ -1,4 +1,4 @@
-"""Recognises a data set's form from its root or from a folder above it."""
+"""Recognises a data set's format from its root or from a folder above it."""
 
 from __future__ import annotations
 
@@ -10,23 +10,23 @@ from collections.abc import Sequence
 
 from trainer import storage
 from trainer.datasets import listing
-from trainer.datasets.archives import OfficialArchives, WebDataset
-from trainer.datasets.decoded import DecodedPixels
-from trainer.datasets.folders import ImageFolders
+from trainer.datasets.formats.archives import OfficialArchives, WebDataset
+from trainer.datasets.formats.decoded import DecodedPixels
+from trainer.datasets.formats.folders import ImageFolders
+from trainer.datasets.formats.parquet import ParquetFiles
+from trainer.datasets.formats.tfds import TfdsShards
+from trainer.datasets.formats.tfrecords import ClassicShards
 from trainer.datasets.image_set import ImageSet
-from trainer.datasets.parquet import ParquetFiles
-from trainer.datasets.shards import ClassicShards
 from trainer.datasets.source import Request, Source
 from trainer.datasets.staging import stage
-from trainer.datasets.tfds import TfdsShards
 from trainer.errors import UsageError, some_of
 from trainer.records.manifest import MANIFEST_NAME, PREPARING
 from trainer.storage import Entry
 
 log = logging.getLogger(__name__)
 
-# Where a folder holds several forms, such as archives and their contents, the first is used.
-_FORMS = (
+# Where a folder holds several formats, such as archives and their contents, the first is used.
+FORMATS = (
     DecodedPixels,
     ClassicShards,
     TfdsShards,
@@ -68,7 +68,7 @@ def _discover(root: str) -> Source:
     holds = f"holds {some_of(entry.name for entry in entries)}" if entries else "is empty"
     raise UsageError(
         f"Found no data set in {root}, which {holds}. It needs train/ and val/ folders of class "
-        "folders, train-* and validation-* TFRecord shards, or another form in docs/data.md."
+        "folders, train-* and validation-* TFRecord shards, or another format in docs/data.md."
     )
 
 
@@ -78,7 +78,7 @@ def _search(root: str) -> Source | None:
         below = []
         for folder in level:
             entries = listing.visible(folder)
-            if recognised := [s for form in _FORMS if (s := form.recognise(folder, entries))]:
+            if recognised := [s for kind in FORMATS if (s := kind.recognise(folder, entries))]:
                 found.append(_most_complete(recognised))
                 continue
             # Kaggle's Annotations has train/ and val/ too, with half a million XML files.
@@ -98,7 +98,7 @@ def _most_complete(sources: Sequence[Source]) -> Source:
         if lacking := other.split_names - best.split_names:
             raise UsageError(
                 f"{best.root} holds the {min(best.split_names)} split as {best.form} and the "
-                f"{min(lacking)} split as {other.form}. Keep both in one form, or to use one "
+                f"{min(lacking)} split as {other.form}. Keep both in one format, or to use one "
                 "split alone, name its own folder or archive."
             )
     return best

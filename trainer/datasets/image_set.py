@@ -3,219 +3,20 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import hashlib
 import os
 import shlex
-from collections.abc import Sequence
 from contextlib import suppress
-from typing import ClassVar, NamedTuple
-
-import numpy as np
+from typing import cast
 
 from trainer import storage
-from trainer.datasets.classes import Naming, labels_in
-from trainer.datasets.pixel_files import SEGMENT_BYTES, PixelIndex, stored_bytes
+from trainer.datasets.labels.classes import Naming, labels_in
+from trainer.datasets.split import IndexedSplit, Split
 from trainer.errors import UsageError, some_of
-from trainer.records.manifest import MANIFEST_NAME, Shard
+from trainer.records.manifest import MANIFEST_NAME
 from trainer.records.run import DataDescription
-from trainer.storage.store import Stat
 
 _FINGERPRINTED_FILES = 8
-
-
-class RecordKeys(NamedTuple):
-    image: str
-    label: str
-    name: str
-
-
-CLASSIC_KEYS = RecordKeys("image/encoded", "image/class/label", "image/filename")
-SYNSET_KEY = "image/class/synset"
-BOX_KEYS = tuple(f"image/object/bbox/{side}" for side in ("ymin", "xmin", "ymax", "xmax"))
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class FileSplit:
-    """One file an image."""
-
-    folder: str
-    names: list[str]
-    labels: np.ndarray
-    has_boxes: ClassVar[bool] = False
-
-    @property
-    def images(self) -> int:
-        return len(self.names)
-
-    def relabelled(self, new_labels: list[int]) -> FileSplit:
-        return dataclasses.replace(self, labels=np.array(new_labels, np.int32)[self.labels])
-
-    def contents(self) -> bytes:
-        return os.fsencode("\0".join(self.names)) + self.labels.tobytes()
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class RecordSplit:
-    """TFRecord shards."""
-
-    folder: str
-    names: list[str]
-    counts: list[int]
-    keys: RecordKeys
-    label_map: list[int]
-    """The class of each stored label; -1 for one that must not occur."""
-    has_boxes: bool = False
-    checksums: dict[str, str] = dataclasses.field(default_factory=dict)
-
-    @property
-    def images(self) -> int:
-        return sum(self.counts)
-
-    def relabelled(self, new_labels: list[int]) -> RecordSplit:
-        label_map = [new_labels[label] if label >= 0 else -1 for label in self.label_map]
-        return dataclasses.replace(self, label_map=label_map)
-
-    def contents(self) -> bytes:
-        return repr((self.names, self.counts, self.label_map)).encode()
-
-
-class Item(NamedTuple):
-    """Where one image's bytes lie. A size of -1 means the whole file."""
-
-    path: str
-    offset: int
-    size: int
-    name: str
-    label: int
-    origin: str | None = None
-    """The file to name in a message, if `path` is only a copy."""
-    shape: tuple[int, int] | None = None
-    """The height and width, if the bytes are decoded pixels."""
-    boxes: Sequence[Sequence[float]] = ()
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class DecodedSplit:
-    """Files of pixels."""
-
-    folder: str
-    files: list[Shard]
-    index: PixelIndex
-    labels: np.ndarray
-    stats: list[Stat]
-    """Of the files, when the split was opened."""
-
-    @property
-    def names(self) -> list[str]:
-        return [file.name for file in self.files]
-
-    @property
-    def images(self) -> int:
-        return len(self.labels)
-
-    @property
-    def has_boxes(self) -> bool:
-        return len(self.index.boxes) > 0
-
-    @property
-    def size(self) -> int:
-        return sum(file.bytes for file in self.files)
-
-    @functools.cached_property
-    def image_names(self) -> list[str]:
-        return os.fsdecode(self.index.names.tobytes()).split("\0")[:-1]
-
-    @functools.cached_property
-    def places(self) -> tuple[np.ndarray, np.ndarray]:
-        """The file that holds each image, and its first segment there."""
-        counts = [file.images for file in self.files]
-        numbers, segments = np.repeat(np.arange(len(counts)), counts), self.index.segments
-        starts = np.cumsum([0, *(file.bytes // SEGMENT_BYTES for file in self.files)])
-        return numbers, np.cumsum(segments) - segments - starts[numbers]
-
-    @property
-    def fits_its_files(self) -> bool:
-        ends = np.cumsum([file.images for file in self.files])
-        if not len(ends) or ends[-1] != self.images:
-            return False
-        stored = np.cumsum(np.append(0, self.index.segments))[ends] * SEGMENT_BYTES
-        return np.array_equal(stored, np.cumsum([file.bytes for file in self.files]))
-
-    @functools.cached_property
-    def _box_ends(self) -> np.ndarray:
-        return np.cumsum(self.index.box_counts)
-
-    def item(self, number: int) -> Item:
-        (file, first), (height, width) = (p[number] for p in self.places), self.index.shapes[number]
-        end = self._box_ends[number]
-        return Item(
-            storage.join(self.folder, self.files[file].name),
-            int(first) * SEGMENT_BYTES,
-            stored_bytes(int(width), int(height)),
-            self.image_names[number],
-            int(self.labels[number]),
-            shape=(int(height), int(width)),
-            boxes=self.index.boxes[end - self.index.box_counts[number] : end].T.tolist(),
-        )
-
-    def change(self) -> str | None:
-        """Names a file that is no longer as it was when the split was opened."""
-        for name, before in zip(self.names, self.stats, strict=True):
-            path = storage.join(self.folder, name)
-            store = storage.store_for(path)
-            if not store.exists(path) or store.stat(path) != before:
-                return (
-                    f"{path} was cut, changed or removed while it was being read. Restore it, and "
-                    "run the same command again."
-                )
-        return None
-
-    def relabelled(self, new_labels: list[int]) -> DecodedSplit:
-        return dataclasses.replace(self, labels=np.array(new_labels, np.int32)[self.labels])
-
-    def contents(self) -> bytes:
-        return "".join(file.sha256 for file in self.files).encode() + self.labels.tobytes()
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class MemberSplit:
-    """Images inside tar files."""
-
-    folder: str
-    names: list[str]
-    items: list[Item]
-
-    @property
-    def images(self) -> int:
-        return len(self.items)
-
-    @property
-    def labels(self) -> np.ndarray:
-        return np.fromiter((item.label for item in self.items), np.int32)
-
-    def contents(self) -> bytes:
-        return os.fsencode("\0".join(item.name for item in self.items)) + self.labels.tobytes()
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class ParquetSplit:
-    folder: str
-    names: list[str]
-    counts: list[int]
-    label_map: list[int]
-
-    @property
-    def images(self) -> int:
-        return sum(self.counts)
-
-    def contents(self) -> bytes:
-        return repr((self.names, self.counts, self.label_map)).encode()
-
-
-Split = FileSplit | RecordSplit | DecodedSplit
-"""One that the pipeline can read in place."""
-StoredSplit = Split | MemberSplit | ParquetSplit
 
 
 @dataclasses.dataclass
@@ -223,7 +24,7 @@ class ImageSet:
     form: str
     root: str
     classes: list[str]
-    splits: dict[str, StoredSplit]
+    splits: dict[str, Split]
     problems: list[str] = dataclasses.field(default_factory=list)
     """What would stop a run."""
     doubts: list[str] = dataclasses.field(default_factory=list)
@@ -233,6 +34,8 @@ class ImageSet:
     numbered: bool = False
     """Whether the classes are stored labels, for want of names."""
     cannot_read_in_place: str | None = None
+    damaged_records: list[str] = dataclasses.field(default_factory=list)
+    """Those of the problems that `prepare --skip_damaged` passes over."""
 
     @classmethod
     def named(cls, form: str, root: str, naming: Naming) -> ImageSet:
@@ -241,16 +44,13 @@ class ImageSet:
         )
 
     def in_place(self, name: str) -> Split:
-        split = self.splits[name]
-        assert isinstance(split, Split)
-        return split
+        return self.splits[name]
 
     def check_classes(self, per_class: dict[str, list[int]] | None = None) -> None:
         """Notes the classes that a split lacks, given its count of each or else its labels."""
         per_class = per_class or {
-            name: np.bincount(split.labels, minlength=len(self.classes)).tolist()
+            name: cast(IndexedSplit, split).per_class(len(self.classes))
             for name, split in self.splits.items()
-            if isinstance(split, FileSplit | MemberSplit)
         }
         for split, counts in per_class.items():
             missing = [name for name, n in zip(self.classes, counts, strict=True) if n == 0]
@@ -267,47 +67,44 @@ class ImageSet:
             )
 
     @property
-    def _mapped(self) -> list[DecodedSplit]:
-        return [split for split in self.splits.values() if isinstance(split, DecodedSplit)]
-
-    @property
     def mapped_bytes(self) -> int:
-        return sum(split.size for split in self._mapped)
+        return sum(split.mapped_bytes for split in self.splits.values())
 
     def check_unchanged(self) -> None:
-        """Memory-mapped pixels follow their file, and nothing checks them as they are read."""
-        for split in self._mapped:
+        for split in self.splits.values():
             if change := split.change():
                 raise UsageError(change)
 
+    @property
+    def class_order_doubt(self) -> str:
+        return (
+            f"The training shards in {self.root} are in class order, so batches would hold few "
+            f"classes. Shuffle them: resnet-trainer prepare {shlex.quote(self.root)} NEW_FOLDER"
+        )
+
     def check_order(self, in_class_order: bool) -> None:
         if in_class_order:
-            self.doubts.append(
-                f"The training shards in {self.root} are in class order, so batches would hold few "
-                f"classes. Shuffle them: resnet-trainer prepare {shlex.quote(self.root)} NEW_FOLDER"
-            )
+            self.doubts.append(self.class_order_doubt)
 
     def require(self, *splits: str) -> None:
         if self.problems:
             raise UsageError(self.problems[0])
         for split in splits:
             if split not in self.splits or not self.splits[split].images:
-                can_hold_out = isinstance(self.splits.get("train"), FileSplit)
+                can_hold_out = "train" in self.splits and self.splits["train"].loose_files
                 raise UsageError(
                     f"{self.root} ({self.form}) has no {split} images. "
                     + (
                         "Add a val/ folder, or hold some out with --holdout_fraction 0.1."
                         if split == "validation" and can_hold_out
-                        else f"Add the {split} split beside the other, in the same form."
+                        else f"Add the {split} split beside the other, in the same format."
                     )
                 )
 
     def for_model(self, classes: list[str]) -> ImageSet:
         """The same images under a model's labels."""
         labels = labels_in(classes, self.classes, self.numbered)
-        splits: dict[str, StoredSplit] = {
-            n: self.in_place(n).relabelled(labels) for n in self.splits
-        }
+        splits = {name: split.relabelled(labels) for name, split in self.splits.items()}
         return dataclasses.replace(self, classes=classes, splits=splits)
 
     def describe(self) -> DataDescription:

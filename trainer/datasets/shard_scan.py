@@ -9,8 +9,14 @@ from collections.abc import Callable
 import numpy as np
 
 from trainer import storage
-from trainer.datasets.image_set import BOX_KEYS, SYNSET_KEY, RecordKeys
-from trainer.datasets.tfrecord import BadRecord, parse_example, read_records
+from trainer.datasets.tfrecord import (
+    BOX_KEYS,
+    SYNSET_KEY,
+    BadRecord,
+    RecordKeys,
+    parse_example,
+    read_records,
+)
 
 
 @dataclasses.dataclass

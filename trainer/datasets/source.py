@@ -1,4 +1,4 @@
-"""What each form of data set provides, and what it is given to work with."""
+"""What each format of data set provides, and what it is given to work with."""
 
 from __future__ import annotations
 
@@ -52,7 +52,7 @@ class Request:
 
 
 class Source(abc.ABC):
-    """A data set whose form has been recognised and whose contents have not been read."""
+    """A data set whose format has been recognised and whose contents have not been read."""
 
     form: str
     root: str
@@ -60,6 +60,11 @@ class Source(abc.ABC):
     """Why it cannot be read in place, if it cannot."""
     memory_mapped = False
     """If so, it must lie on a disk of the machine that reads it."""
+
+    @classmethod
+    @abc.abstractmethod
+    def recognise(cls, folder: str, entries: list[Entry]) -> Source | None:
+        """From the names of the folder's entries, and little more."""
 
     @property
     @abc.abstractmethod
@@ -113,7 +118,7 @@ def check_complete(folder: str, names: list[str]) -> None:
 
 @dataclasses.dataclass
 class PackedFiles(Source):
-    """A form whose splits are files in one folder, told apart by their names."""
+    """A format whose splits are files in one folder, told apart by their names."""
 
     PATTERN: ClassVar[re.Pattern[str]]
 

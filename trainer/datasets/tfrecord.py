@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import google_crc32c
 from google.protobuf import descriptor_pb2, descriptor_pool, message, message_factory
@@ -13,6 +13,17 @@ Values = Sequence[bytes] | Sequence[int] | Sequence[float]
 
 HEADER_BYTES = 12
 FOOTER_BYTES = 4
+
+
+class RecordKeys(NamedTuple):
+    image: str
+    label: str
+    name: str
+
+
+CLASSIC_KEYS = RecordKeys("image/encoded", "image/class/label", "image/filename")
+SYNSET_KEY = "image/class/synset"
+BOX_KEYS = tuple(f"image/object/bbox/{side}" for side in ("ymin", "xmin", "ymax", "xmax"))
 
 
 class BadRecord(ValueError):

@@ -14,9 +14,9 @@ from PIL import Image, ImageOps
 from trainer import storage
 from trainer.config import Input
 from trainer.datasets import contact_sheet, pictures, samples
-from trainer.datasets.classes import IMAGENET_IMAGES, imagenet_names
 from trainer.datasets.discovery import discover
-from trainer.datasets.image_set import ImageSet, RecordSplit
+from trainer.datasets.image_set import ImageSet
+from trainer.datasets.labels.classes import IMAGENET_IMAGES, imagenet_names
 from trainer.datasets.shard_scan import Scan
 from trainer.datasets.source import SPLITS, Request
 from trainer.datasets.workers import in_parallel
@@ -62,7 +62,7 @@ def verify(options: Input, monitor: Monitor, sheet_path: str | None = None) -> d
             "per_class": dict(zip(images.classes, per_class[name], strict=True)),
         }
         images.problems += scan.damage
-        if name == "train" and isinstance(images.splits[name], RecordSplit):
+        if name == "train" and images.splits[name].read_in_sequence:
             images.check_order(scan.in_class_order)
         if shown:
             sheets.append(contact_sheet.draw(shown, name))
@@ -88,7 +88,7 @@ def _read_split(
 ) -> tuple[Scan, list[tuple[Image.Image, str]]]:
     split = images.splits[name]
     stride = math.ceil(split.images / _PICTURES_PER_SPLIT) if with_pictures else 0
-    parts, sizes = itertools.tee(samples.parts_of(split))
+    parts, sizes = itertools.tee(split.parts())
     starts = itertools.accumulate((part.images for part in sizes), initial=0)
     tasks = (
         (part, start, stride, by_tensorflow) for part, start in zip(parts, starts, strict=False)
@@ -136,7 +136,7 @@ def _warnings(images: ImageSet, counts: dict[str, int], in_place: bool) -> list[
             if 0 < count < IMAGENET_IMAGES[name]
         ]
     if not in_place:
-        warnings.append("This form needs `resnet-trainer prepare` before training.")
+        warnings.append("This format needs `resnet-trainer prepare` before training.")
     return warnings
 
 

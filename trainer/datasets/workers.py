@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import multiprocessing
 import os
 import signal
+import sys
 import threading
+import types
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
 from typing import TypeVar
 
-import psutil
+from trainer.runtime import machine
 
 Task = TypeVar("Task")
 Result = TypeVar("Result")
@@ -29,7 +32,7 @@ def in_parallel(
     if remote:  # The network is the limit, and each process would have to import TensorFlow.
         count = _REMOTE_THREADS
         pool = ThreadPoolExecutor(count)
-    elif (count := min(_cores(), images // _IMAGES_WORTH_A_PROCESS)) > 1:
+    elif (count := min(machine.cpu_count(), images // _IMAGES_WORTH_A_PROCESS)) > 1:
         pool = ProcessPoolExecutor(count, multiprocessing.get_context("spawn"), _serve_parent)
     else:
         yield from map(work, tasks)
@@ -37,7 +40,8 @@ def in_parallel(
     waiting: collections.deque[Future[Result]] = collections.deque()
     try:
         for task in tasks:
-            waiting.append(pool.submit(work, task))
+            with _without_main_module():
+                waiting.append(pool.submit(work, task))
             if len(waiting) > 2 * count:
                 yield waiting.popleft().result()
         while waiting:
@@ -46,9 +50,14 @@ def in_parallel(
         pool.shutdown(cancel_futures=True)
 
 
-def _cores() -> int:
-    process = psutil.Process()
-    return len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else os.cpu_count() or 1
+@contextlib.contextmanager
+def _without_main_module() -> Iterator[None]:
+    """A new process would run the caller's script again, and needs nothing from it."""
+    main, sys.modules["__main__"] = sys.modules["__main__"], types.ModuleType("__main__")
+    try:
+        yield
+    finally:
+        sys.modules["__main__"] = main
 
 
 def _serve_parent() -> None:

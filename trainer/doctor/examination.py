@@ -19,7 +19,8 @@ from trainer.runtime import health, process
 from trainer.runtime.cluster import read_cluster
 from trainer.runtime.health import Check
 from trainer.runtime.peers import Peers
-from trainer.training.data_access import find_data
+from trainer.training.plan import checkpoint_copies
+from trainer.training.preflight import find_data
 
 _PEER_SECONDS = 15
 _RESNET50_PARAMETERS = 25_557_032
@@ -43,7 +44,12 @@ def examine(config: Config, monitor: Monitor) -> list[Check]:
         checks.append(output := _attempt("output", lambda: _output(folder)))
         if output.status == "ok":
             checks.append(
-                health.checkpoint_room(folder, _RESNET50_PARAMETERS, config.run.keep_checkpoints)
+                health.checkpoint_room(
+                    folder,
+                    _RESNET50_PARAMETERS,
+                    config.run.keep_checkpoints,
+                    checkpoint_copies(config.recipe),
+                )
             )
     else:
         checks.append(Check("output", "warning", "Not checked.", "Pass --model_dir."))

@@ -28,18 +28,20 @@ def seconds_allowed(config: Config) -> int:
 def _checks(config: Config, peers: Peers) -> Iterator[Check]:
     import tensorflow as tf
 
-    from trainer.training import assembly
+    from trainer.runtime.devices import open_devices
     from trainer.training.step import compiled
 
-    devices = assembly.open_devices(config, peers)
+    devices = open_devices(config, peers)
     hardware, choices = devices.hardware, devices.choices
     found = f"{choices.replicas} × {hardware.name} ({hardware.kind.upper()}), {choices.strategy}."
     yield Check("devices", "ok", found)
     bfloat16 = ""
     if hardware.compute_capability:
-        bfloat16 = f"; bfloat16 is {'not ' * (hardware.compute_capability < (8, 0))}supported"
+        bfloat16 = (
+            f"; bfloat16 is {'not ' if hardware.compute_capability < (8, 0) else ''}supported"
+        )
     yield Check("precision", "ok", f"{choices.precision}{bfloat16}.")
-    yield from health.host(choices.local_devices * (hardware.kind == "gpu"))
+    yield from health.host(devices.gpus)
 
     dtype = choices.precision.removeprefix("mixed_")
 

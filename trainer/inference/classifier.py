@@ -6,12 +6,12 @@ import os
 
 import tensorflow as tf
 
-from trainer.datasets.classes import readable_name
+from trainer.datasets.labels.classes import readable_name
 from trainer.models.factory import build_model, named_variables
 from trainer.pipeline.transforms import evaluation_image
-from trainer.training.evaluation import logits_of
-from trainer.training.state import AVERAGE, MODEL, check_fit
-from trainer.training.trained_model import TrainedModel
+from trainer.runs.checkpoints import AVERAGE, MODEL, check_fit
+from trainer.runs.trained_model import TrainedModel
+from trainer.training.evaluator import logits_of
 
 _TOP = 5
 
@@ -25,8 +25,8 @@ class Classifier:
             k.removeprefix(prefix): v for k, v in tensors.items() if k.startswith(prefix)
         }
         self._options, self._classes = config.input, trained.classes
-        self._model = build_model(config, len(trained.classes))
-        variables = named_variables(self._model)
+        self.model = build_model(config, len(trained.classes))
+        variables = named_variables(self.model)
         check_fit(variables, self.tensors)
         for name, variable in variables.items():
             variable.assign(self.tensors[name])
@@ -39,7 +39,7 @@ class Classifier:
         return evaluation_image(encoded, self._options)
 
     def _logits(self, images: tf.Tensor) -> tf.Tensor:
-        return logits_of(self._model, images, self._options)
+        return logits_of(self.model, images, self._options)
 
     def save(self, folder: str) -> None:
         """Only the variables and one graph are saved, so loading needs no Keras and no code."""
@@ -62,6 +62,6 @@ class Classifier:
             }
 
         module = tf.Module()
-        module.weights, module.__call__ = list(self._model.variables), serve
+        module.weights, module.__call__ = list(self.model.variables), serve
         module.classes = tf.Variable(classes, trainable=False)
         tf.saved_model.save(module, folder, {"serving_default": serve})

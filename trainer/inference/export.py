@@ -15,8 +15,8 @@ from trainer.errors import UsageError
 from trainer.models import pretrained
 from trainer.models.blueprint import WITHOUT_BOTTLENECKS
 from trainer.models.torch_format import to_torch
+from trainer.runs import trained_model
 from trainer.runtime import process
-from trainer.training import trained_model
 from trainer.training.plan import evaluation_label
 
 _GRAPH = "saved_model.pb"

@@ -9,12 +9,12 @@ from typing import Any
 from trainer import storage
 from trainer.config import Config
 from trainer.datasets import listing, samples
-from trainer.datasets.classes import readable_name
-from trainer.datasets.image_set import Item
+from trainer.datasets.labels.classes import readable_name
+from trainer.datasets.samples import Item
 from trainer.errors import UsageError
 from trainer.monitor import Monitor
+from trainer.runs import trained_model
 from trainer.runtime import machine, process
-from trainer.training import trained_model
 from trainer.training.plan import evaluation_label
 
 _BATCH = 32
@@ -22,6 +22,8 @@ _BATCH = 32
 
 def predict(config: Config, paths: Sequence[str], top: int, monitor: Monitor) -> dict[str, Any]:
     """An image that cannot be read is named among the `problems`, and the others go on."""
+    if top < 1:
+        raise UsageError("top must be at least 1.")
     files = [file for path in paths for file in _images_at(path)]
     process.leave_tpu_chips_alone()  # A run may be training on them.
     on_gpu = config.runtime.device == "gpu"

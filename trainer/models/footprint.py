@@ -1,16 +1,18 @@
-"""What a network costs in arithmetic and memory."""
+"""What a network costs in FLOPs and memory."""
 
 from __future__ import annotations
 
 import dataclasses
 import math
+from collections.abc import Iterable
 
 import tensorflow as tf
 import tf_keras as keras
 
-from trainer.config import Model
-from trainer.models.blueprint import STEM, Unit, blocks
-from trainer.models.tracing import forward
+from trainer.config import Config, Model
+from trainer.models.blueprint import BLOCKS_PER_STAGE, STEM, Unit, blocks
+from trainer.models.factory import build_model
+from trainer.tf_internals import forward
 
 _PRODUCTS = ("Conv2D", "DepthwiseConv2dNative", "MatMul", "BatchMatMulV2")
 
@@ -22,6 +24,18 @@ class Footprint:
     """Values that the convolutions and matrix products put out, for one image."""
     forward_flops: int
     """For one image, with a multiply-add counted as two."""
+
+
+def footprints_of(config: Config, num_classes: int, sizes: Iterable[int]) -> dict[int, Footprint]:
+    if config.model.builder is None and config.model.name in BLOCKS_PER_STAGE:
+        return {size: count_resnet(config.model, num_classes, size) for size in sizes}
+    with tf.device("CPU:0"):
+        model = build_model(config, num_classes)
+        return {size: measure(model, size) for size in set(sizes)}
+
+
+def footprint_of(config: Config, num_classes: int) -> Footprint:
+    return footprints_of(config, num_classes, [config.input.image_size])[config.input.image_size]
 
 
 def count_resnet(config: Model, num_classes: int, image_size: int) -> Footprint:

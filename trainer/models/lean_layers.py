@@ -7,7 +7,8 @@ from collections.abc import Callable
 
 import tensorflow as tf
 import tf_keras as keras
-from tensorflow.compiler.tf2xla.python import xla
+
+from trainer.tf_internals import optimization_barrier
 
 _WINDOW = list(itertools.product(range(3), repeat=2))
 
@@ -70,11 +71,11 @@ class BitMaskedRelu(keras.layers.Layer):
 @tf.custom_gradient
 def _bit_masked_relu(x: tf.Tensor) -> tuple[tf.Tensor, Callable[[tf.Tensor], tf.Tensor]]:
     # The barriers keep XLA from working the mask out afresh from what came before.
-    [y] = xla.optimization_barrier(tf.nn.relu(x))
+    [y] = optimization_barrier(tf.nn.relu(x))
     places, zero = [1 << bit for bit in range(8)], tf.constant(0, tf.uint8)
     eighths = zip(tf.split(y, 8, -1), places, strict=True)
     bits = tf.add_n([tf.where(part > 0, tf.constant(bit, tf.uint8), zero) for part, bit in eighths])
-    y, bits = xla.optimization_barrier(y, bits)
+    y, bits = optimization_barrier(y, bits)
 
     def gradient(upstream: tf.Tensor) -> tf.Tensor:
         picked = bits[..., None, :] & tf.constant([[bit] for bit in places], tf.uint8)

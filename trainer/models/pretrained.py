@@ -16,7 +16,7 @@ import safetensors
 
 from trainer import storage
 from trainer.config import Config
-from trainer.datasets.classes import imagenet_classes
+from trainer.datasets.labels.classes import imagenet_classes
 from trainer.errors import UsageError
 from trainer.models.torch_format import from_torch
 
@@ -108,7 +108,7 @@ def load(source: str, new_head: bool = False) -> Pretrained:
         else:
             card = json.loads(storage.read_bytes(card_path)) if card_path else {}
             classes, settings = _from_timm(card, name, source)
-        classes = [] if new_head else classes or imagenet_classes() * (count == 1000)
+        classes = [] if new_head else classes or (imagenet_classes() if count == 1000 else [])
         if classes and len(classes) != count:
             raise ValueError(f"it names {len(classes):,} classes for {count:,} outputs")
     except (ValueError, KeyError, TypeError, AttributeError) as error:

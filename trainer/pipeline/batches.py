@@ -3,23 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import tensorflow as tf
 
-from trainer import storage
 from trainer.config import Input
-from trainer.datasets.image_set import DecodedSplit, FileSplit, RecordSplit, Split
-from trainer.pipeline import decoded_batches, mixing, order, reading, transforms
-from trainer.pipeline.decoding import decode
+from trainer.datasets.split import Split
+from trainer.pipeline import mixing, order, transforms
 from trainer.pipeline.on_device import Batch
-from trainer.pipeline.parallel import for_each_image, thread_count
-from trainer.pipeline.pixel_map import map_of
+from trainer.pipeline.parallel import for_each_image
+from trainer.pipeline.readers import Reader, blank_rows, reader_of
 from trainer.runtime import machine
-
-PADDING = -1
-"""The label of a row that only fills a batch."""
 
 
 def share(total: int, part: int, parts: int) -> range:
@@ -37,48 +31,9 @@ def training_batches(
     resize_on: str = "host",
 ) -> tf.data.Dataset:
     """Batches for `on_device.augment` to finish."""
-    arguments = (stream, options, image_size, replica_batch, resize_on)
-    if isinstance(split, DecodedSplit):
-        batches = decoded_batches.training_batches(split, *arguments)
-    else:
-        batches = _from_encoded(split, *arguments)
-    return _ready(mixing.added_to(batches, stream, options, image_size), split, options)
-
-
-def _from_encoded(
-    split: FileSplit | RecordSplit,
-    stream: order.Stream,
-    options: Input,
-    image_size: int,
-    replica_batch: int,
-    resize_on: str,
-) -> tf.data.Dataset:
-    rows = stream.rows
-    first_position = stream.first_step * stream.batch_size + rows.start
-    shape = transforms.training_crop if resize_on == "device" else transforms.training_image
-    load = reading.loader(split, options.crop_boxes)
-
-    def placed(number: tf.Tensor, items: tf.Tensor) -> Batch:
-        count = number * replica_batch + tf.range(replica_batch, dtype=tf.int64)
-        position = first_position + count // len(rows) * stream.batch_size + count % len(rows)
-        return {"item": items, "position": position}
-
-    def crop(one: Batch) -> Batch:
-        sample = load(one["item"])
-        image = shape(sample, one["position"], stream.seed, image_size, options)
-        return image | {"label": sample["label"]}
-
-    def crop_or_blank(one: Batch) -> Batch:
-        """A damaged image becomes padding, so that all the others keep their places."""
-        cropped = tf.data.Dataset.from_tensors(one).map(crop).ignore_errors()
-        return cropped.concatenate(_blank(cropped.element_spec)).take(1).get_single_element()
-
-    if isinstance(split, FileSplit):
-        items = order.file_steps(split, stream).rebatch(replica_batch, drop_remainder=True)
-    else:
-        items = order.record_batches(split, stream, replica_batch)
-    transform = crop_or_blank if options.skip_damaged else crop
-    return for_each_image(items.enumerate().map(placed), transform, _threads(split, options))
+    reader = reader_of(split)
+    batches = reader.training_batches(stream, options, image_size, replica_batch, resize_on)
+    return _ready(mixing.added_to(batches, stream, options, image_size), reader, options)
 
 
 @tf.autograph.experimental.do_not_convert
@@ -109,7 +64,8 @@ def validation_batches(
 
     If `numbered`, each has its place in the split as its `number`.
     """
-    open_image = _opener(split)
+    reader = reader_of(split)
+    open_image = reader.opener()
 
     def placed(number: tf.Tensor, items: tf.Tensor) -> Batch:
         first = part.start + tf.cast(number, tf.int32) * replica_batch
@@ -128,19 +84,19 @@ def validation_batches(
             lambda: {key: tf.concat([batch[key], blank[key][count:]], 0) for key in batch},
         )
 
-    shards_at_once = 1 if numbered else min(_readers(split, options), 8)
-    items = reading.in_order(split, part.start, part.stop, shards_at_once).batch(replica_batch)
-    batches = for_each_image(items.enumerate().map(placed), centre, _threads(split, options))
+    shards_at_once = 1 if numbered else min(reader.files_at_once(options), 8)
+    items = reader.in_order(part.start, part.stop, shards_at_once).batch(replica_batch)
+    batches = for_each_image(items.enumerate().map(placed), centre, reader.threads(options))
     whole = {
         key: tf.TensorSpec([replica_batch, *spec.shape[1:]], spec.dtype)
         for key, spec in batches.element_spec.items()
     }
-    blank = _blank_rows(whole)
+    blank = blank_rows(whole)
     batches = batches.map(filled).concatenate(tf.data.Dataset.from_tensors(blank).repeat())
     static = batches.map(
         lambda batch: {k: tf.ensure_shape(batch[k], whole[k].shape) for k in whole}
     )
-    return _ready(static, split, options)
+    return _ready(static, reader, options)
 
 
 def distribute(strategy: Any, build: Callable[[int, int], tf.data.Dataset]) -> Any:
@@ -151,54 +107,14 @@ def distribute(strategy: Any, build: Callable[[int, int], tf.data.Dataset]) -> A
     )
 
 
-def _readers(split: Split, options: Input) -> int:
-    if options.read_parallelism != "auto":
-        return options.read_parallelism
-    return 64 if storage.is_remote(split.folder) else max(machine.cpu_count(), 4)
-
-
-def _threads(split: Split, options: Input) -> int:
-    """Waiting for files takes more threads than decoding them does."""
-    waits = isinstance(split, FileSplit) and (
-        storage.is_remote(split.folder) or options.read_parallelism != "auto"
-    )
-    return max(thread_count(options), _readers(split, options) if waits else 1)
-
-
-def _opener(split: Split) -> Callable[[tf.Tensor], tuple[transforms.ReadWindow, tf.Tensor]]:
-    """From an item of `reading.in_order` to its pixels and its label."""
-    if isinstance(split, DecodedSplit):
-        pixels = map_of(split)
-        return lambda number: (partial(pixels.crop, number), tf.gather(pixels.labels, number))
-    load = reading.loader(split)
-
-    def open_image(item: tf.Tensor) -> tuple[transforms.ReadWindow, tf.Tensor]:
-        sample = load(item)
-        return partial(decode, sample["encoded"]), sample["label"]
-
-    return open_image
-
-
-def _blank_rows(like: dict[str, tf.TensorSpec]) -> Batch:
-    values = {"image": 128, "label": PADDING}
-    return {
-        key: tf.fill(spec.shape, tf.cast(values.get(key, 1), spec.dtype))
-        for key, spec in like.items()
-    }
-
-
-def _blank(like: dict[str, tf.TensorSpec]) -> tf.data.Dataset:
-    return tf.data.Dataset.from_tensors(_blank_rows(like))
-
-
-def _ready(batches: tf.data.Dataset, split: Split, options: Input) -> tf.data.Dataset:
+def _ready(batches: tf.data.Dataset, reader: Reader, options: Input) -> tf.data.Dataset:
     # The data never ends, but only `repeat` lets a strategy see that. Otherwise workers would
     # ask each other at every step whether they have run out.
     batches = batches.repeat()
     settings = tf.data.Options()
     settings.deterministic = True
     settings.threading.max_intra_op_parallelism = 1
-    if (threads := _threads(split, options)) != machine.cpu_count() or options.threads != "auto":
+    if (threads := reader.threads(options)) != machine.cpu_count() or options.threads != "auto":
         settings.threading.private_threadpool_size = threads
     prefetch = tf.data.AUTOTUNE if options.prefetch == "auto" else options.prefetch
     return batches.prefetch(prefetch).with_options(settings)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import tensorflow as tf
 
 from trainer.config import Input
-from trainer.datasets.image_set import DecodedSplit
+from trainer.datasets.formats.decoded import DecodedSplit
 from trainer.datasets.pixel_files import SEGMENT_PIXELS
 from trainer.pipeline import batch_crops, order, transforms
 from trainer.pipeline.on_device import Batch

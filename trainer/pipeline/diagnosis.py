@@ -7,33 +7,20 @@ from collections.abc import Iterable
 import tensorflow as tf
 
 from trainer.datasets import pictures, samples
-from trainer.datasets.image_set import DecodedSplit, FileSplit, Split
+from trainer.datasets.split import Split
 from trainer.pipeline import decoding, order
+from trainer.pipeline.readers import reader_of
 
 
 def fault_in_training(split: Split, stream: order.Stream, steps: int) -> str | None:
     """Reads again what the next `steps` steps of the stream need."""
-    if isinstance(split, DecodedSplit):
-        return split.change()
-    if isinstance(split, FileSplit):
-        indices = order.file_order(split, stream).take(steps * len(stream.rows))
-        items = samples.items_of(split, list(indices.as_numpy_iterator()))
-        parts = [samples.Part(len(items), items)]
-    else:
-        parts, shards = [], list(samples.parts_of(split))
-        for lane in order.lanes_of(split, stream):
-            epoch, done = divmod(stream.first_step, lane.steps_per_epoch)
-            numbers, first, end = lane.pieces(epoch, done * lane.width // lane.window * lane.window)
-            needed = tf.cumsum(end - first, exclusive=True) < steps * lane.width + 2 * lane.window
-            parts += [shards[number] for number in numbers[needed].numpy()]
-    return _first_fault(parts, "Replace or remove it, or set Input.skip_damaged = True.")
+    remedy = "Replace or remove it, or set Input.skip_damaged = True."
+    return split.change() or _first_fault(reader_of(split).upcoming(stream, steps), remedy)
 
 
 def fault_in_validation(split: Split) -> str | None:
-    if isinstance(split, DecodedSplit):
-        return split.change()
     remedy = "Replace or remove it: a validation image is never skipped."
-    return _first_fault(samples.parts_of(split), remedy)
+    return split.change() or _first_fault(() if split.mapped_bytes else split.parts(), remedy)
 
 
 def _first_fault(parts: Iterable[samples.Part], remedy: str) -> str | None:

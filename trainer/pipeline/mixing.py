@@ -1,4 +1,4 @@
-"""The random choices of MixUp and CutMix, which the device carries out.
+"""The random choices of augmenting, MixUp and CutMix, which the device carries out.
 
 They are drawn for a whole step at once, so a row gets the same ones on any number of workers.
 """
@@ -15,23 +15,29 @@ from trainer.pipeline.order import Draw, Stream, seed_for
 def added_to(
     batches: tf.data.Dataset, stream: Stream, options: Input, size: int
 ) -> tf.data.Dataset:
-    if not (options.mixup_alpha or options.cutmix_alpha):
+    mixes = options.mixup_alpha or options.cutmix_alpha
+    if not (mixes or options.augment):
         return batches
 
     def of_step(step: tf.Tensor) -> Batch:
-        drawn = _mixes(stream, step, options, size)
+        drawn = _mixes(stream, step, options, size) if mixes else {}
+        if options.augment:
+            seed = seed_for(stream.seed, Draw.AUGMENT, step)
+            drawn["seed"] = tf.random.stateless_uniform(
+                [stream.batch_size, 2], seed, 0, 2**30, tf.int32
+            )
         return {key: value[stream.rows.start : stream.rows.stop] for key, value in drawn.items()}
 
     rows = batches.element_spec["label"].shape[0]
-    mixes = tf.data.Dataset.counter(stream.first_step).map(of_step).rebatch(rows, True)
-    return tf.data.Dataset.zip(batches, mixes).map(lambda batch, drawn: batch | drawn)
+    choices = tf.data.Dataset.counter(stream.first_step).map(of_step).rebatch(rows, True)
+    return tf.data.Dataset.zip(batches, choices).map(lambda batch, drawn: batch | drawn)
 
 
 def _mixes(stream: Stream, step: tf.Tensor, options: Input, size: int) -> Batch:
     """With both MixUp and CutMix, each image gets one of them, by a coin toss."""
     rows = stream.batch_size
     place = tf.random.stateless_uniform([rows, 5], seed_for(stream.seed, Draw.MIX_PLACE, step))
-    cutmix_chance = bool(options.cutmix_alpha) / (1 + bool(options.mixup_alpha))
+    cutmix_chance = (0.5 if options.mixup_alpha else 1.0) if options.cutmix_alpha else 0.0
     is_cut = place[:, 2] < cutmix_chance
 
     alpha = tf.where(is_cut, float(options.cutmix_alpha), float(options.mixup_alpha))

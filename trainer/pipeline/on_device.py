@@ -1,4 +1,4 @@
-"""What the device does to a batch: resize, flip, mix and normalise. All shapes are static."""
+"""What the device does: resize, flip, augment, mix and normalise. All shapes are static."""
 
 from __future__ import annotations
 
@@ -10,10 +10,11 @@ from trainer.config import Input
 from trainer.pipeline.resampling import resized
 
 Batch = dict[str, tf.Tensor]
-"""`image` in uint8 and `label`, and in training either or both of these sets:
+"""`image` in uint8 and `label`, and in training any of these sets:
 
 - `extent`, each crop's height and width within `image`; `centres`, of the pixels to make; `flip`;
   and from decoded data `left`, the crop's first column
+- `seed`, two numbers that follow from the image's place in the stream
 - `blend`, the partner's share of every pixel, and `patch`, the top, left, bottom and right of a
   rectangle that is all the partner's
 """
@@ -29,6 +30,8 @@ class Augmented(NamedTuple):
 def augment(batch: Batch, options: Input, resize_by: str = "gather") -> Augmented:
     images = resized(batch, options, resize_by) if "extent" in batch else batch["image"]
     pixels = tf.cast(images, tf.float32)
+    if options.augment:
+        pixels = tf.cast(options.augment(pixels, batch["seed"][0]), tf.float32)
     return _mixed(pixels, batch) if "blend" in batch else Augmented(pixels)
 
 
@@ -39,7 +42,7 @@ def normalise(images: tf.Tensor, options: Input) -> tf.Tensor:
 
 
 def _mixed(pixels: tf.Tensor, batch: Batch) -> Augmented:
-    """Neighbouring rows are partners, so the pairs are the same in passes of any even size."""
+    """Neighbouring rows are partners, so micro-batches of any even size have the same pairs."""
     rows, size = pixels.shape[:2]
     partners = [min(row ^ 1, rows - 1) for row in range(rows)]
     partner_labels = tf.gather(batch["label"], partners)

@@ -19,11 +19,13 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from trainer.datasets.image_set import DecodedSplit, FileSplit, RecordSplit
+from trainer.datasets.formats.decoded import DecodedSplit
+from trainer.datasets.formats.tfrecords import RecordSplit
+from trainer.datasets.split import FileSplit
 from trainer.pipeline.reading import ShardLine
 
 _MAX_LANES = 16
-_RECORDS_PER_HAND = 8
+_RECORDS_PER_GATHER = 8
 
 
 class Draw(enum.IntEnum):
@@ -38,6 +40,7 @@ class Draw(enum.IntEnum):
     MIX_SHARE = 6
     MIX_REST = 7
     MIX_PLACE = 8
+    AUGMENT = 9
 
 
 def seed_for(seed: int, draw: Draw, counter: tf.Tensor | int) -> tf.Tensor:
@@ -98,7 +101,7 @@ def record_order(split: RecordSplit, stream: Stream) -> tf.data.Dataset:
 
 
 def record_batches(split: RecordSplit, stream: Stream, size: int) -> tf.data.Dataset:
-    """The same in batches. The lanes hand them over in blocks as large as their widths allow."""
+    """The same in batches. The lanes give them in blocks as large as their widths allow."""
     lanes = list(lanes_of(split, stream))
     if len(lanes) == 1:
         return lanes[0].records().batch(size, drop_remainder=True)
@@ -173,7 +176,7 @@ class Lane:
         first_epoch, steps_done = divmod(self.stream.first_step, self.steps_per_epoch)
 
         def epoch_windows(epoch: tf.Tensor) -> tf.data.Dataset:
-            done = tf.cast(epoch == first_epoch, tf.int64) * (steps_done * self.width)
+            done = tf.where(epoch == first_epoch, tf.cast(steps_done * self.width, tf.int64), 0)
             first_window = done // self.window
 
             def shuffle(number: tf.Tensor, records: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
@@ -191,10 +194,10 @@ class Lane:
 
         windows = tf.data.Dataset.counter(first_epoch).flat_map(epoch_windows)
         # Each lane reads its next window in a thread of its own.
-        return windows.prefetch(1).flat_map(_dealt).unbatch()
+        return windows.prefetch(1).flat_map(_in_shuffled_order).unbatch()
 
 
-def _dealt(window: tf.Tensor, order: tf.Tensor) -> tf.data.Dataset:
+def _in_shuffled_order(window: tf.Tensor, order: tf.Tensor) -> tf.data.Dataset:
     """A few records at a time, since gathering copies them, and a whole window is large."""
-    hands = tf.data.Dataset.from_tensor_slices(order).batch(_RECORDS_PER_HAND)
-    return hands.map(lambda hand: tf.gather(window, hand))
+    places = tf.data.Dataset.from_tensor_slices(order).batch(_RECORDS_PER_GATHER)
+    return places.map(lambda few: tf.gather(window, few))

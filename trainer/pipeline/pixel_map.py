@@ -9,7 +9,7 @@ import weakref
 import tensorflow as tf
 
 from trainer import storage
-from trainer.datasets.image_set import DecodedSplit
+from trainer.datasets.formats.decoded import DecodedSplit
 from trainer.datasets.pixel_files import SEGMENT_BYTES, SEGMENT_PIXELS, segments_in
 from trainer.pipeline.decoding import ChooseWindow
 from trainer.pipeline.mapped_files import MappedFiles, ReadAhead
@@ -36,7 +36,7 @@ class PixelMap:
     def __init__(self, split: DecodedSplit) -> None:
         paths = [storage.join(split.folder, name) for name in split.names]
         self._files = MappedFiles(paths, [file.bytes for file in split.files], SEGMENT_BYTES)
-        self._fits_memory, self._images = machine.can_cache(split.size), split.images
+        self._fits_memory, self._images = machine.can_cache(split.mapped_bytes), split.images
         # Unless it is wrapped, tf.data's optimiser fills a stand-in of the same size with zeros.
         self._segments = tf.experimental.Optional.from_value(self._files.as_tensor(SEGMENT_BYTES))
         files, within = split.places

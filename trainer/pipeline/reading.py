@@ -8,7 +8,9 @@ from collections.abc import Callable
 import tensorflow as tf
 
 from trainer import storage
-from trainer.datasets.image_set import BOX_KEYS, FileSplit, RecordSplit, Split
+from trainer.datasets.formats.tfrecords import RecordSplit
+from trainer.datasets.split import FileSplit
+from trainer.datasets.tfrecord import BOX_KEYS
 
 Sample = dict[str, tf.Tensor]
 """`encoded` and `label`; if asked for, `boxes` as rows of ymin, xmin, ymax and xmax."""
@@ -54,24 +56,7 @@ class ShardLine:
         return pieces_in_order.interleave(read_piece, parallel, num_parallel_calls=parallel)
 
 
-def in_order(split: Split, start: int, stop: int, parallel: int = 1) -> tf.data.Dataset:
-    """The items for `loader` that cover a stretch of the split once."""
-    if not isinstance(split, RecordSplit):
-        return tf.data.Dataset.range(start, stop)
-    line = ShardLine(split)
-    return line.read(
-        line.pieces(tf.range(len(split.counts), dtype=tf.int64), start, stop), parallel
-    )
-
-
-def loader(split: FileSplit | RecordSplit, boxes: bool = False) -> Callable[[tf.Tensor], Sample]:
-    """Turns a file's index, or a serialised record, into a sample."""
-    if isinstance(split, FileSplit):
-        return _file_loader(split)
-    return _record_loader(split, boxes and split.has_boxes)
-
-
-def _file_loader(split: FileSplit) -> Callable[[tf.Tensor], Sample]:
+def file_loader(split: FileSplit) -> Callable[[tf.Tensor], Sample]:
     with tf.device("CPU:0"):
         names = tf.constant([os.fsencode(name) for name in split.names], tf.string)
         labels = tf.constant(split.labels, tf.int32)
@@ -84,7 +69,7 @@ def _file_loader(split: FileSplit) -> Callable[[tf.Tensor], Sample]:
     return load
 
 
-def _record_loader(split: RecordSplit, boxes: bool) -> Callable[[tf.Tensor], Sample]:
+def record_loader(split: RecordSplit, boxes: bool) -> Callable[[tf.Tensor], Sample]:
     features = {
         split.keys.image: tf.io.FixedLenFeature([], tf.string),
         split.keys.label: tf.io.FixedLenFeature([], tf.int64),

@@ -42,7 +42,9 @@ def _random_crop(sample: Sample, position: tf.Tensor, seed: int, options: Input)
 
 
 def _is_flipped(position: tf.Tensor, seed: int, options: Input) -> tf.Tensor:
-    return tf.random.stateless_uniform([], seed_for(seed, Draw.FLIP, position)) < options.flip / 2
+    return tf.random.stateless_uniform([], seed_for(seed, Draw.FLIP, position)) < (
+        0.5 if options.flip else 0
+    )
 
 
 def training_image(

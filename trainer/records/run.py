@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import math
+from collections.abc import Sequence
 from typing import Any, Literal
 
 from trainer import storage
@@ -39,6 +41,18 @@ class Scores(Record):
     top_1: float
     top_5: float
     images: int
+
+    @classmethod
+    def of_sums(cls, sums: Sequence[float]) -> Scores | None:
+        loss, top_1, top_5, images = map(float, sums)
+        if not images:
+            return None
+        return cls(
+            loss=loss / images if math.isfinite(loss) else None,
+            top_1=top_1 / images,
+            top_5=top_5 / images,
+            images=round(images),
+        )
 
 
 class Clock(Record):
@@ -126,6 +140,8 @@ class Summary(Document):
     weights_sha256: str | None = None
     notes: list[str] = []
     error: str | None = None
+    stop_reason: str | None = None
+    """Why it stopped before its last step, unless by a signal."""
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,14 +9,14 @@ import os
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.distribute.collective_all_reduce_strategy import CollectiveAllReduceExtended
-from tensorflow.python.eager import context
 
-from trainer.config import Runtime
+from trainer import tf_internals
+from trainer.config import Config, Runtime
 from trainer.errors import UsageError
 from trainer.runtime import machine, process
 from trainer.runtime.choices import Hardware, choose
 from trainer.runtime.cluster import Cluster
+from trainer.runtime.peers import Peers
 from trainer.runtime.tpu import Tpu
 
 # The step packs its gradients itself, inside XLA. These keep TensorFlow from doing it again.
@@ -30,7 +30,9 @@ class Devices:
     def __init__(
         self, runtime: Runtime, cluster: Cluster, cross_replica_batch_norm: bool = False
     ) -> None:
-        tf.get_logger().setLevel("ERROR" if os.getenv("TF_CPP_MIN_LOG_LEVEL") == "3" else "INFO")
+        if process.is_ours():
+            quiet = os.getenv("TF_CPP_MIN_LOG_LEVEL") == "3"
+            tf.get_logger().setLevel("ERROR" if quiet else "INFO")
         self.cluster = cluster
         self._runtime = runtime
         self._tpu = Tpu(runtime) if runtime.device == "auto" and Tpu.is_present(runtime) else None
@@ -72,6 +74,11 @@ class Devices:
         )
 
     @property
+    def gpus(self) -> int:
+        """In use on this worker."""
+        return self.choices.local_devices if self.hardware.kind == "gpu" else 0
+
+    @property
     def parameter_device(self) -> str:
         return f"/{self._runtime.parameter_device.upper()}:0"
 
@@ -98,7 +105,7 @@ class Devices:
         gpus = tf.config.list_physical_devices("GPU")
         try:
             if gpus:
-                tf.config.set_visible_devices(gpus[: count * (self.hardware.kind == "gpu")], "GPU")
+                tf.config.set_visible_devices(gpus[: self.gpus], "GPU")
             if self.hardware.kind == "cpu" and count > 1:
                 tf.config.set_logical_device_configuration(
                     tf.config.list_physical_devices("CPU")[0],
@@ -112,20 +119,19 @@ class Devices:
                 ) from None
 
     def _across_workers(self) -> Any:
-        if context.context()._context_handle is not None:
+        if tf_internals.has_started():
             raise UsageError(
                 "TensorFlow has already started in this process, and can join a cluster only "
                 "before that. Run each multi-worker job in a new process."
             )
         # TensorFlow's coordination service takes over SIGTERM, waits for an absent worker for ever
         # while holding the GIL, and aborts without naming a lost one. `Peers` does its job.
-        context.context().configure_coordination_service(service_type="")
-        CollectiveAllReduceExtended._enable_check_health = False
+        tf_internals.turn_off_cluster_supervision()
         resolver = tf.distribute.cluster_resolver.SimpleClusterResolver(
             tf.train.ClusterSpec({"worker": list(self.cluster.addresses)}),
             task_type="worker",
             task_id=self.cluster.index,
-            num_accelerators={"GPU": self.choices.local_devices * (self.hardware.kind == "gpu")},
+            num_accelerators={"GPU": self.gpus},
         )
         return tf.distribute.MultiWorkerMirroredStrategy(resolver, self.communication)
 
@@ -138,10 +144,24 @@ class Devices:
         return tf.distribute.experimental.CommunicationOptions(_BYTES_PER_PACK, implementation=kind)
 
 
+def open_devices(config: Config, peers: Peers) -> Devices:
+    """Together with the other workers."""
+    devices = Devices(config.runtime, peers.cluster, config.model.cross_replica_batch_norm)
+    if devices.choices.strategy == "multi_worker_mirrored":
+        # Before any other operation, which would start TensorFlow without its cluster.
+        devices.strategy  # noqa: B018
+    # This also waits until every worker's TensorFlow is listening.
+    remedy = "Use machines of one kind, or set these in Runtime."
+    peers.require_same(dataclasses.asdict(devices.choices), remedy)
+    peers.require_reachable()
+    return devices
+
+
 def hide_gpus() -> None:
     """TensorFlow takes nearly all the memory of each GPU that it can see."""
-    with contextlib.suppress(RuntimeError):  # The caller's TensorFlow has started, and has them.
-        tf.config.set_visible_devices([], "GPU")
+    if process.is_ours():
+        with contextlib.suppress(RuntimeError):  # The caller's TensorFlow has them already.
+            tf.config.set_visible_devices([], "GPU")
 
 
 def gpus_or_cpu(runtime: Runtime) -> Hardware:

@@ -150,12 +150,13 @@ def free_space(folder: str, needed: int) -> Check:
     )
 
 
-def checkpoint_room(folder: str, parameters: int, keep: int) -> Check:
-    """For the last few, the best and the one being written, each with weights and momentum."""
+def checkpoint_room(folder: str, parameters: int, keep: int, copies: int = 2) -> Check:
+    """For the last few, the best and the one being written, each with `copies` of a weight."""
     checkpoints, store = storage.join(folder, "checkpoints"), storage.store_for(folder)
     used = 0
     if not storage.is_remote(folder):
         used = sum(
             store.stat(storage.join(checkpoints, e.name)).size for e in store.entries(checkpoints)
         )
-    return free_space(folder, max((keep + 2) * 8 * parameters - used, 8 * parameters))
+    size = 4 * copies * parameters
+    return free_space(folder, max((keep + 2) * size - used, size))

@@ -44,7 +44,8 @@ def _read(path: str) -> str:
 def cpu_count() -> int:
     """The cores that this process may use, within a container's quota."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    quota, _, period = _read("/sys/fs/cgroup/cpu.max").partition(" ")
+    of_version_1 = (_read(f"/sys/fs/cgroup/cpu/cpu.cfs_{name}_us") for name in ("quota", "period"))
+    quota, period = _read("/sys/fs/cgroup/cpu.max").split() or of_version_1
     allowed = -(-int(quota) // int(period)) if quota.isdigit() else None
     return min(filter(None, [cores or 1, allowed]))
 

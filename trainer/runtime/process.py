@@ -35,6 +35,22 @@ _GIVE_ACCESS = (
 _withheld: dict[str, str | None] = {}
 
 
+_is_ours = True
+
+
+def leave_process_alone() -> None:
+    """From now on the library changes no environment variable, signal handler or allocator setting.
+
+    docs/extending.md lists what the caller then takes on.
+    """
+    global _is_ours
+    _is_ours = False
+
+
+def is_ours() -> bool:
+    return _is_ours
+
+
 def tpu_name(configured: str | None) -> str | None:
     """The TPU to connect to over the network; None for this machine's own, or none at all."""
     name = configured or os.environ.get("TPU_NAME")
@@ -47,6 +63,8 @@ def has_libtpu() -> bool:
 
 def prepare_process(tpu: str | None = None) -> None:
     """Sets TensorFlow's switches, except those that the user has set."""
+    if not _is_ours:
+        return
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
     os.environ.setdefault("TF_USE_LEGACY_KERAS", "1")
@@ -92,6 +110,8 @@ def _keep_freed_memory() -> None:
 
 def leave_tpu_chips_alone() -> None:
     """Only one process can hold them."""
+    if not _is_ours:
+        return
     os.environ["TPU_LOAD_LIBRARY"] = "0"
     os.environ.pop("NEXT_PLUGGABLE_DEVICE_USE_C_API", None)
     os.environ.pop("TF_PLUGGABLE_DEVICE_LIBRARY_PATH", None)

@@ -14,6 +14,7 @@ from contextlib import contextmanager
 from types import FrameType
 
 from trainer.errors import Stopped
+from trainer.runtime import process
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _SECONDS_TO_NOTICE = 5
@@ -53,10 +54,14 @@ class StopRequest:
 _current: StopRequest | None = None
 
 
+def _may_handle_signals() -> bool:
+    return process.is_ours() and threading.current_thread() is threading.main_thread()
+
+
 @contextmanager
 def watch_signals() -> Iterator[StopRequest]:
     global _current
-    if _current or threading.current_thread() is not threading.main_thread():
+    if _current or not _may_handle_signals():
         yield _current or StopRequest()
         return
     request = _current = StopRequest()
@@ -86,7 +91,7 @@ def bus_errors_handled(end_process: Callable[[], None]) -> Iterator[None]:
 
     With a handler that does nothing, the reading thread keeps trying, and `_watch` can act.
     """
-    if threading.current_thread() is not threading.main_thread():
+    if not _may_handle_signals():
         yield
         return
     with watch_signals() as request:

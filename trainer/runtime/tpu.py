@@ -8,6 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from trainer import tf_internals
 from trainer.config import Runtime
 from trainer.errors import UsageError
 from trainer.runtime import health, machine, process, tpu_chips
@@ -58,7 +59,7 @@ class Tpu:
 
     def _generation(self, pod: str | None) -> tpu_chips.Generation | None:
         if pod and not pod.startswith("grpc://"):
-            return tpu_chips.of_type(str(self._resolver._cloud_tpu_client.accelerator_type()))
+            return tpu_chips.of_type(tf_internals.accelerator_type(self._resolver))
         named = tpu_chips.of_type(os.environ.get("TPU_ACCELERATOR_TYPE", ""))
         return named or tpu_chips.of_this_machine()
 

@@ -12,8 +12,8 @@ from contextlib import contextmanager, suppress
 from typing import BinaryIO, cast
 
 import tensorflow as tf
-from tensorflow.python.lib.io import _pywrap_file_io
 
+from trainer import tf_internals
 from trainer.storage.ranges import RangeReader
 from trainer.storage.store import Entry, Stat
 
@@ -34,10 +34,7 @@ def _as_os_error(path: str) -> Iterator[None]:
 
 def _fetch(path: str, start: int, length: int) -> bytes:
     with _as_os_error(path):
-        # GFile's own stream would fetch 512 kB at a time, whatever is asked for.
-        stream = _pywrap_file_io.BufferedInputStream(path, length)
-        stream.seek(start)
-        return stream.read(length)
+        return tf_internals.read_range(path, start, length)
 
 
 class GFileStore:

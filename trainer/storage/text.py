@@ -1,27 +1,28 @@
 """Text files as people save them."""
 
-import codecs
 import csv
 import io
+import math
 from collections.abc import Iterable
 
+import charset_normalizer
+
 from trainer import storage
+from trainer.errors import UsageError
+
+_ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 
 
 def read_text(path: str) -> str:
-    return decode_text(storage.read_bytes(path))
+    return decode_text(storage.read_bytes(path), path)
 
 
-def decode_text(content: bytes) -> str:
-    """Decodes UTF-8, UTF-16 or Windows-1252, with or without a BOM, and unifies line ends."""
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        text = content.decode("utf-16", errors="replace")
-    else:
-        try:
-            text = content.decode("utf-8-sig")
-        except UnicodeDecodeError:
-            text = content.decode("cp1252", errors="replace")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+def decode_text(content: bytes, source: str = "The file") -> str:
+    """With plain line ends. Left to choose among all encodings, the library garbles short files."""
+    found = charset_normalizer.from_bytes(content, cp_isolation=_ENCODINGS, threshold=math.inf)
+    if not found:
+        raise UsageError(f"{source} is not text in a known encoding. Save it as UTF-8.")
+    return str(found.best()).replace("\r\n", "\n").replace("\r", "\n")
 
 
 def csv_text(titles: Iterable[str], rows: Iterable[Iterable[object]]) -> str:

@@ -1,1 +1,1 @@
-"""The training step, evaluation, checkpoints, logs, and the loop that joins them."""
+"""What trains and evaluates. `train.py` is the whole of a run, and `step.py` one step of it."""

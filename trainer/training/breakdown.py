@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from trainer import storage
 from trainer.config import Run
-from trainer.datasets import samples
-from trainer.datasets.classes import readable_name
-from trainer.datasets.image_set import DecodedSplit, FileSplit, Split
+from trainer.datasets.labels.classes import readable_name
+from trainer.datasets.split import Split
 from trainer.errors import UsageError
 from trainer.storage.text import csv_text
 
@@ -60,23 +59,10 @@ def write_predictions(
     path: str, predictions: Sequence[Prediction], classes: list[str], split: Split
 ) -> None:
     rows = []
-    for file, p in zip(_file_names(split), sorted(predictions), strict=True):
+    for file, p in zip(split.file_names(), sorted(predictions), strict=True):
         guess, figures = classes[p.predicted], (round(p.probability, 6), round(p.top_logit, 6))
         rows.append([file, classes[p.label], guess, readable_name(guess), *figures, p.rank + 1])
     _write(path, _OF_IMAGES, rows)
-
-
-def _file_names(split: Split) -> Iterator[str]:
-    if isinstance(split, FileSplit):
-        yield from split.names
-        return
-    if isinstance(split, DecodedSplit):
-        yield from split.image_names
-        return
-    for sample in (sample for part in samples.parts_of(split) for sample in part.samples()):
-        if isinstance(sample, samples.Fault):
-            raise UsageError(sample)
-        yield sample.file_name
 
 
 def _write(path: str, titles: list[str], rows: Sequence[Sequence[object]]) -> None:

@@ -1,4 +1,4 @@
-"""Hands the training stream to a strategy's replicas."""
+"""Gives the training stream to a strategy's replicas."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from PIL import Image
 
 from trainer.config import Config
 from trainer.datasets import contact_sheet
-from trainer.datasets.image_set import DecodedSplit, Split
+from trainer.datasets.split import Split
 from trainer.pipeline import batches, diagnosis, on_device
 from trainer.pipeline.order import Stream
 from trainer.runtime.devices import Devices
@@ -29,6 +29,29 @@ def noise(
     return iter(batches.distribute(devices.strategy, lambda *_: batches.noise_batches(*arguments)))
 
 
+def timed_next(batches: Any, kind: str, last_result: tf.Tensor | None) -> tuple[Any, tf.Tensor]:
+    """The next batch, and the seconds for which devices of this kind were idle until it came."""
+    idle_since = asked = tf.timestamp()
+    if last_result is not None:  # A GPU works through a queue, and may be busy as the host waits.
+        with tf.device("CPU:0"):
+            # Always zero, but the host must have the result to know that.
+            zero = tf.cast(tf.minimum(last_result, 0), tf.float64)
+            with tf.control_dependencies([zero]):
+                idle_since = tf.maximum(asked, tf.timestamp() + zero)
+    with tf.control_dependencies([asked]):
+        batch = next(batches)
+    with tf.control_dependencies(tf.nest.flatten(batch, expand_composites=True)):
+        arrived = tf.timestamp()
+
+    def after_the_clock(tensor: tf.Tensor) -> tf.Tensor:
+        with tf.control_dependencies([arrived]), tf.device(tensor.device):
+            return tf.identity(tensor)
+
+    if kind == "cpu":  # The step may take every thread, and the clock would be read after it.
+        batch = tf.nest.map_structure(after_the_clock, batch, expand_composites=True)
+    return batch, tf.maximum(arrived - idle_since, 0)
+
+
 class Feed:
     def __init__(self, config: Config, devices: Devices, split: Split, layout: BatchLayout) -> None:
         self._config, self._devices, self._split, self._layout = config, devices, split, layout
@@ -45,7 +68,7 @@ class Feed:
         return iter(batches.distribute(self._devices.strategy, host_batches))
 
     def noise(self, image_size: int) -> Any:
-        decoded = isinstance(self._split, DecodedSplit)
+        decoded = self._split.mapped_bytes > 0
         return noise(self._config, self._devices, self._layout.replica_batch, image_size, decoded)
 
     def sample_picture(self, classes: list[str], image_size: int) -> Image.Image:
@@ -57,7 +80,8 @@ class Feed:
         with input_errors_named(lambda: diagnosis.fault_in_training(self._split, stream, count)):
             batch = next(iter(self._batches(stream, image_size, count)))
         with tf.device("CPU:0"):
-            pixels = tf.cast(on_device.augment(batch, self._config.input).pixels, tf.uint8)
+            pixels = on_device.augment(batch, self._config.input).pixels
+            pixels = tf.cast(tf.clip_by_value(pixels, 0, 255), tf.uint8)
         labelled = zip(pixels.numpy(), batch["label"].numpy(), strict=True)
         return contact_sheet.draw(
             [

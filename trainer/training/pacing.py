@@ -25,16 +25,17 @@ class Pacer:
         fixed = config.runtime.steps_per_loop
         self.steps_per_loop = 1 if fixed == "auto" else fixed
         self.signal: int | None = None
+        self.stop_reason: str | None = None
         self._saved_at = time.monotonic()
         self._save_is_overdue = False
 
-    def agree(self) -> None:
-        """Any worker's signal stops them all. For the rest, the chief's clock decides."""
+    def sync(self, stop_reason: str | None = None) -> None:
+        """Any worker's signal stops them all. For the rest, the chief decides."""
         minutes = self._config.run.checkpoint_every_minutes or math.inf
         overdue = time.monotonic() - self._saved_at >= minutes * 60
-        votes = self._peers.exchange([self._stop.signal, overdue, self.steps_per_loop])
-        self.signal = next((signal for signal, _, _ in votes if signal), None)
-        _, self._save_is_overdue, self.steps_per_loop = votes[0]
+        votes = self._peers.exchange([self._stop.signal, overdue, self.steps_per_loop, stop_reason])
+        self.signal = next((signal for signal, *_ in votes if signal), None)
+        _, self._save_is_overdue, self.steps_per_loop, self.stop_reason = votes[0]
 
     def measured(self, steps: int, seconds: float) -> None:
         if self._config.runtime.steps_per_loop == "auto":

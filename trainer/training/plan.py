@@ -5,21 +5,24 @@ from __future__ import annotations
 import dataclasses
 from typing import TYPE_CHECKING, Any
 
-from trainer.config import Config
+from trainer.config import Config, Recipe
+from trainer.config.user_code import described
 from trainer.errors import UsageError
 from trainer.monitor import format_bytes
 from trainer.records.run import DataDescription
 from trainer.runtime import machine
 from trainer.runtime.choices import Choices, Hardware
+from trainer.training.optimizers import optimizer_of
 from trainer.training.timeline import Stage, Timeline
 
 if TYPE_CHECKING:
     from trainer.models.footprint import Footprint
+    from trainer.runtime.devices import Devices
 
 # Peak memory as a multiple of the convolutions' outputs. With XLA, this admits the batches known
 # to fit ResNet-50 on a 16 GB V100: 256 in half precision and 128 in float32.
 _MEMORY_PER_ACTIVATION = {True: 2.3, False: 3.2}
-_BYTES_PER_PARAMETER = 20  # Weight, momentum, gradient, accumulator and packed copy.
+_COPIES_OF_A_WEIGHT = 4  # Itself, its gradient, an accumulator and a packed gradient.
 _USABLE_MEMORY = 0.9
 
 
@@ -28,7 +31,7 @@ class BatchLayout:
     replicas: int
     accumulation_steps: int
     replica_batch: int
-    """Images in one forward pass on one device, which is what batch norm sees."""
+    """The images of one micro-batch, which is what batch norm sees."""
 
     @property
     def global_batch(self) -> int:
@@ -40,7 +43,7 @@ def check_divides(batch_size: int, replicas: int, accumulation: int | str) -> No
     parts = replicas * steps
     if batch_size % parts:
         lower = batch_size // parts * parts
-        among = f"{replicas} replica{'s' * (replicas > 1)}"
+        among = f"{replicas} replica{'s' if replicas > 1 else ''}"
         raise UsageError(
             f"Recipe.batch_size = {batch_size} does not divide among {among}"
             + (f" × Runtime.accumulation_steps = {steps}" if steps > 1 else "")
@@ -48,10 +51,12 @@ def check_divides(batch_size: int, replicas: int, accumulation: int | str) -> No
         )
 
 
-def images_that_fit(footprint: Footprint, choices: Choices, memory_bytes: float) -> int:
+def images_that_fit(
+    footprint: Footprint, choices: Choices, memory_bytes: float, slots: int = 1
+) -> int:
     value_bytes = 4 if choices.precision == "float32" else 2
     per_image = footprint.activations * value_bytes * _MEMORY_PER_ACTIVATION[choices.xla]
-    free = memory_bytes * _USABLE_MEMORY - footprint.parameters * _BYTES_PER_PARAMETER
+    free = memory_bytes * _USABLE_MEMORY - footprint.parameters * 4 * (_COPIES_OF_A_WEIGHT + slots)
     return max(int(free / max(per_image, 1)), 1)
 
 
@@ -64,6 +69,20 @@ def lay_out(config: Config, replicas: int, fitting: int) -> BatchLayout:
         divisors = (n for n in range(1, per_replica + 1) if per_replica % n == 0)
         steps = next(n for n in divisors if per_replica // n <= fitting)
     return BatchLayout(replicas, steps, per_replica // steps)
+
+
+def fitting(footprint: Footprint, devices: Devices, recipe: Recipe | None = None) -> int:
+    slots = len(optimizer_of(recipe or Recipe()).slots)
+    return images_that_fit(footprint, devices.choices, devices.memory_per_replica, slots)
+
+
+def layout_of(config: Config, devices: Devices, footprint: Footprint) -> BatchLayout:
+    return lay_out(config, devices.choices.replicas, fitting(footprint, devices, config.recipe))
+
+
+def checkpoint_copies(recipe: Recipe) -> int:
+    """The tensors that a checkpoint holds for each weight."""
+    return len(optimizer_of(recipe).slots) + (2 if recipe.ema_decay else 1)
 
 
 def evaluation_label(config: Config) -> str | None:
@@ -90,10 +109,15 @@ class Plan:
     has_boxes: bool
     decoded_bytes: int = 0
     """Of the files that are mapped into memory, if the data is decoded."""
+    model_notes: tuple[str, ...] = ()
 
     @property
     def parameters(self) -> int:
         return self.footprints[self.config.input.image_size].parameters
+
+    @property
+    def evaluation(self) -> str | None:
+        return evaluation_label(self.config)
 
     @property
     def batch_norm_images(self) -> int:
@@ -118,14 +142,14 @@ class Plan:
     def model_name(self) -> str:
         model = self.config.model
         if model.builder:
-            return repr(model.builder)
+            return repr(described(model.builder))
         return f"{model.name} {model.version}" if model.name.startswith("resnet") else model.name
 
     @property
     def notes(self) -> list[str]:
         """What a reader of the result needs to know."""
         recipe = self.config.recipe
-        notes = list(self.data.notes)
+        notes = [*self.data.notes, *self.model_notes]
         if self.config.input.crop_boxes and not self.has_boxes:
             notes.append(
                 "The recipe crops around annotated boxes, but the training data has none, so "
@@ -134,8 +158,8 @@ class Plan:
         options = self.config.input
         if (options.mixup_alpha or options.cutmix_alpha) and self.layout.replica_batch % 2:
             notes.append(
-                f"Images are mixed in pairs, so one in each pass of {self.layout.replica_batch} "
-                "stays unmixed. Choose a Recipe.batch_size that makes the passes even."
+                f"Images are mixed in pairs, so one of each {self.layout.replica_batch} "
+                "stays unmixed. Choose a Recipe.batch_size that makes the micro-batches even."
             )
         if recipe.warmup_epochs > recipe.epochs:
             notes.append(
@@ -171,7 +195,7 @@ class Plan:
             "total_steps": self.timeline.total_steps,
             "peak_learning_rate": self.timeline.peak_rate,
             "training_flops": self.training_flops,
-            "evaluation": evaluation_label(self.config),
+            "evaluation": self.evaluation,
             "notes": self.notes,
         }
 
@@ -193,8 +217,8 @@ class Plan:
             return f"{text} (auto)" if setting in choices.automatic else text
 
         devices = f"{choices.replicas} × {self.hardware.name}"
-        devices += " (CPU)" * (self.hardware.kind == "cpu")
-        devices += f" on {choices.workers} workers" * (choices.workers > 1)
+        devices += " (CPU)" if self.hardware.kind == "cpu" else ""
+        devices += f" on {choices.workers} workers" if choices.workers > 1 else ""
         all_reduce = f", {choices.all_reduce}" if choices.all_reduce else ""
         all_reduce += " in half precision" if choices.half_precision_all_reduce else ""
         schedule: str = recipe.schedule
@@ -206,9 +230,12 @@ class Plan:
             f"{stage.image_size} px from epoch {timeline.epoch_at(stage.steps.start):.3g}"
             for stage in later
         ]
-        batch_norm = "(images that batch norm sees)"
+        batch_norm = "(micro-batch, which batch norm sees)"
         if self.batch_norm_images != layout.replica_batch:
-            batch_norm = f"(images); batch norm sees {self.batch_norm_images:,}"
+            batch_norm = f"(micro-batch); batch norm sees {self.batch_norm_images:,}"
+        optimizer = (
+            described(recipe.optimizer) if callable(recipe.optimizer) else recipe.optimizer.upper()
+        )
         rows = {
             "Devices": devices,
             "Strategy": chosen("strategy", choices.strategy) + all_reduce,
@@ -226,8 +253,8 @@ class Plan:
             "Steps": f"{timeline.total_steps:,} = {recipe.epochs:g} epochs of "
             f"{timeline.steps_per_epoch:,}",
             "Rate": f"peak {timeline.peak_rate:.4g} at epoch {recipe.warmup_epochs:g}, "
-            f"then {schedule}" + ", with LARS" * (recipe.optimizer == "lars"),
-            "Arithmetic": f"{self.training_flops:.3g} FLOPs for all of the training",
+            f"then {schedule}" + ("" if recipe.optimizer == "sgd" else f", with {optimizer}"),
+            "FLOPs": f"{self.training_flops:.3g} for all of the training",
         }
         if label := evaluation_label(config):
             rows["Evaluation"] = f"{label}; the plain figure is given beside it"

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,16 +9,12 @@ import numpy as np
 import tensorflow as tf
 
 from trainer.config import Config
-from trainer.errors import UsageError, some_of
 from trainer.models.factory import batch_norm_layers, build_model, named_variables
+from trainer.runs.checkpoints import AVERAGE, MODEL, Tensors, check_fit
 from trainer.runtime.devices import Devices
 from trainer.training import variables
-from trainer.training.guard import NumberGuard
-from trainer.training.optimizer import Optimizer
-
-Tensors = dict[str, np.ndarray]
-MODEL = "model/"
-AVERAGE = "average/"
+from trainer.training.loss_scaler import LossScaler
+from trainer.training.updater import Updater
 
 
 class ModelState:
@@ -57,8 +52,10 @@ class TrainState(ModelState):
         super().__init__(config, devices, num_classes)
         with self.strategy.scope():
             self.step = variables.new_variable(0, tf.int64)
-            self.optimizer = Optimizer(config.recipe, self.model)
-            self.guard = NumberGuard(devices.choices.precision, config.runtime.max_skipped_steps)
+            self.optimizer = Updater(config.recipe, self.model)
+            self.loss_scaler = LossScaler(
+                devices.choices.precision, config.runtime.max_skipped_steps
+            )
         self.statistics = [
             statistic
             for layer in batch_norm_layers(self.model)
@@ -68,11 +65,11 @@ class TrainState(ModelState):
         names = {
             id(variable): name.removeprefix(MODEL) for name, variable in self.variables.items()
         }
-        for weight, velocity in zip(self.optimizer.weights, self.optimizer.velocities, strict=True):
-            self.variables[f"momentum/{names[id(weight)]}"] = velocity
+        for weight, slots in zip(self.optimizer.weights, self.optimizer.slots, strict=True):
+            self.variables |= {f"{name}/{names[id(weight)]}": slot for name, slot in slots.items()}
         self.variables["step"] = self.step
         for name in ("scale", "good_steps", "skipped_steps", "streak", "failed_at"):
-            self.variables[f"guard/{name}"] = getattr(self.guard, name)
+            self.variables[f"guard/{name}"] = getattr(self.loss_scaler, name)
         self.averaged = [
             (self.variables[MODEL + name.removeprefix(AVERAGE)], average)
             for name, average in self.variables.items()
@@ -88,37 +85,3 @@ class TrainState(ModelState):
             prefix, _, name = key.partition("/")
             if f"{prefix}/" in (MODEL, AVERAGE) and not name.startswith("fc/"):
                 variables.from_host(self.strategy, variable, pretrained[name])
-
-
-def check_fit(wanted: Mapping[str, Any], tensors: Mapping[str, np.ndarray]) -> None:
-    problems = [f"{name} is not in the model" for name in tensors if name not in wanted]
-    for name, variable in wanted.items():
-        if name not in tensors:
-            problems.append(f"{name} is missing")
-        elif tensors[name].shape != tuple(variable.shape):
-            problems.append(f"{name} is {tensors[name].shape}, not {tuple(variable.shape)}")
-    if problems:
-        raise UsageError(
-            f"The checkpoint does not match the model: {some_of(problems, 3)}. Use the model and "
-            "classes that it was trained with, or another --model_dir."
-        )
-
-
-def model_tensors(tensors: Mapping[str, np.ndarray]) -> Tensors:
-    return {name: value for name, value in tensors.items() if name.startswith(MODEL)}
-
-
-def with_average(tensors: Tensors, wanted: bool) -> Tensors:
-    """Lets a run that is allowed to change begin or end its moving average."""
-    if not wanted:
-        return {name: value for name, value in tensors.items() if not name.startswith(AVERAGE)}
-    fresh = {AVERAGE + k.removeprefix(MODEL): v for k, v in model_tensors(tensors).items()}
-    return fresh | tensors
-
-
-def weights_sha256(tensors: Mapping[str, np.ndarray]) -> str:
-    """Of the weights and batch-norm statistics, as raw bytes in the order of their names."""
-    digest = hashlib.sha256()
-    for _, value in sorted(model_tensors(tensors).items()):
-        digest.update(np.ascontiguousarray(value).data)
-    return digest.hexdigest()

@@ -1,11 +1,10 @@
-"""The training step, and the compiled loop that runs many of them, for every strategy."""
+"""The training step for every strategy, in a compiled loop. `_train` is the whole of one step."""
 
 from __future__ import annotations
 
 import dataclasses
 import time
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,10 +14,12 @@ from orbit.utils import loop_fns
 from trainer.config import Config
 from trainer.errors import TrainerError
 from trainer.models.layers import dropout_seeded_by
-from trainer.models.tracing import forward
 from trainer.pipeline.on_device import Batch, augment, normalise
 from trainer.runtime.devices import Devices
-from trainer.training import scoring, variables
+from trainer.tf_internals import forward
+from trainer.training import variables
+from trainer.training.feed import timed_next
+from trainer.training.losses import SUMS, score_sums, training_losses
 from trainer.training.packing import Packer
 from trainer.training.plan import BatchLayout
 from trainer.training.schedule import learning_rate
@@ -38,11 +39,6 @@ def compiled(function: Callable[..., Any], devices: Devices) -> Callable[..., An
     program = tf.function(function, jit_compile=True, autograph=False)
     # Given a bare tf.function, MirroredStrategy would compile all replicas into one program.
     return lambda *arguments: program(*arguments)
-
-
-def _after(event: tf.Tensor, tensor: tf.Tensor) -> tf.Tensor:
-    with tf.control_dependencies([event]), tf.device(tensor.device):
-        return tf.identity(tensor)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,8 +64,10 @@ class TrainStep:
         self._strategy = devices.strategy
         self._central = devices.choices.strategy == "central_storage"
         with self._strategy.scope():
-            self._sums = variables.new_variable(tf.zeros(scoring.SUMS))
-            accumulated = [*state.optimizer.weights, self._sums] * (layout.accumulation_steps > 1)
+            self._sums = variables.new_variable(tf.zeros(SUMS))
+            accumulated = (
+                [*state.optimizer.weights, self._sums] if layout.accumulation_steps > 1 else []
+            )
             self._accumulators = [variables.zeros_like(v, per_replica=True) for v in accumulated]
         halve = self._has_copies and devices.choices.half_precision_all_reduce
         self._packer = Packer(
@@ -89,116 +87,120 @@ class TrainStep:
     def run(self, batches: Any, steps: int) -> LoopResult:
         """Returns once the devices have finished. Raises if the numbers have gone bad."""
         result = self._timed(batches, steps, self._layout.accumulation_steps)
-        if failed_at := int(self._state.value(self._state.guard.failed_at)):
+        if failed_at := int(self._state.value(self._state.loss_scaler.failed_at)):
             rate = float(learning_rate(self._timeline, failed_at - 1))
-            raise TrainerError(self._state.guard.explain(failed_at, rate))
+            raise TrainerError(self._state.loss_scaler.explain(failed_at, rate))
         return result
 
     def rehearse(self, batches: Any) -> None:
         """Compiles the step and proves that it fits in memory, leaving the state as it was."""
         before = self._state.read()
-        self._timed(batches, 1, passes=1)
+        self._timed(batches, 1, micro_batches=1)
         self._state.write(before)
 
-    def _timed(self, batches: Any, steps: int, passes: int) -> LoopResult:
+    def _timed(self, batches: Any, steps: int, micro_batches: int) -> LoopResult:
         started = time.perf_counter()
-        skipped_before = self._state.value(self._state.guard.skipped_steps)
-        variables.from_host(self._strategy, self._sums, np.zeros(scoring.SUMS, np.float32))
-        waited = float(self.loop(batches, tf.constant(steps), tf.constant(passes)))
+        skipped_before = self._state.value(self._state.loss_scaler.skipped_steps)
+        variables.from_host(self._strategy, self._sums, np.zeros(SUMS, np.float32))
+        waited = float(self.loop(batches, tf.constant(steps), tf.constant(micro_batches)))
         sums = self._state.value(self._sums)
-        skipped = self._state.value(self._state.guard.skipped_steps) - skipped_before
+        skipped = self._state.value(self._state.loss_scaler.skipped_steps) - skipped_before
         padding = int((steps - skipped) * self._layout.global_batch - sums[-1])
         return LoopResult(sums, time.perf_counter() - started, waited, padding)
 
-    def _loop(self, batches: Any, steps: tf.Tensor, passes: tf.Tensor) -> tf.Tensor:
+    def _loop(self, batches: Any, steps: tf.Tensor, micro_batches: tf.Tensor) -> tf.Tensor:
         """Returns the seconds spent waiting for input."""
+        return _summed(lambda: self._step(batches, micro_batches), steps)
 
-        def repeat(body: Callable[[Any], tf.Tensor], count: tf.Tensor) -> tf.Tensor:
-            loop = loop_fns.create_tf_while_loop_fn_with_state(body)
-            return loop(batches, count, tf.zeros([], tf.float64), tf.add)
-
-        def step(_: Any) -> tf.Tensor:
-            # A skipped step must undo what its forward passes did to batch norm.
-            may_skip = self._state.guard.scales_loss
-            before = self._beside_variables(self._statistics) if may_skip else None
-            if not self._accumulators:
-                return self._one_pass(batches, self._finish, before)
-            waited = repeat(lambda _: self._one_pass(batches, self._accumulate), passes)
-            self._beside_variables(lambda before: self._finish(self._drain(), before), before)
-            return waited
-
-        return repeat(step, steps)
-
-    @tf.autograph.experimental.do_not_convert
-    def _one_pass(self, batches: Any, then: Callable[..., None], *arguments: Any) -> tf.Tensor:
-        asked = tf.timestamp()
-        kind = self._devices.hardware.kind
-        idle_since = tf.maximum(asked, self._time_of_last_pass()) if kind == "gpu" else asked
-        with tf.control_dependencies([asked]):
-            batch = next(batches)
-        with tf.control_dependencies(tf.nest.flatten(batch, expand_composites=True)):
-            arrived = tf.timestamp()
-        if kind == "cpu":  # The pass may take every thread, and the clock would be read after it.
-            batch = tf.nest.map_structure(partial(_after, arrived), batch, expand_composites=True)
-
-        if self._central:
-            parts = self._strategy.run(self.forward_backward, (batch,))
-            copies = map(self._strategy.experimental_local_results, parts)
-            self._beside_variables(lambda: then([tf.add_n(part) for part in copies], *arguments))
+    def _step(self, batches: Any, micro_batches: tf.Tensor) -> tf.Tensor:
+        # A skipped step must undo what its forward passes did to batch norm.
+        may_skip = self._state.loss_scaler.scales_loss
+        before = self._beside_variables(self._statistics) if may_skip else None
+        if self._accumulators:
+            batch, waited = None, _summed(lambda: self._micro_step(batches), micro_batches)
         else:
-            self._strategy.run(
-                lambda batch, *rest: then(self.forward_backward(batch), *rest), (batch, *arguments)
-            )
-        return tf.maximum(arrived - idle_since, 0)
+            batch, waited = self._next(batches)
+        self._beside_variables(self._train, batch, before)
+        return waited
 
-    def _time_of_last_pass(self) -> tf.Tensor:
-        """When it ends. A GPU works through a queue, so it may be busy while the host waits."""
-        images = self._strategy.experimental_local_results(self._beside_variables(self._count))[0]
-        with tf.device("CPU:0"):
-            # Always zero, but the host must have the count to know that.
-            arrived = tf.cast(tf.minimum(images, 0), tf.float64)
-            with tf.control_dependencies([arrived]):
-                return tf.timestamp() + arrived
+    def _train(self, batch: Batch | None, statistics_before: tf.Tensor | None) -> None:
+        parts = self._drain() if batch is None else self._gradients(batch)
+        parts, statistics = self._all_reduce(parts, self._statistics())
+        self.update(parts, statistics, statistics_before)
 
-    def _images_so_far(self) -> tf.Tensor:
-        return get((self._accumulators or [self._sums])[-1])[-1]
-
-    @tf.autograph.experimental.do_not_convert
-    def _beside_variables(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        """Runs once for each copy of the variables."""
+    def _gradients(self, batch: Batch) -> Parts:
         if not self._central:
-            return self._strategy.run(function, arguments)
-        with tf.device(self._devices.parameter_device):
-            return function(*arguments)
+            return self.forward_backward(batch)
+        parts = self._strategy.run(self.forward_backward, (batch,))
+        return [tf.add_n(self._strategy.experimental_local_results(part)) for part in parts]
 
     def _forward_backward(self, batch: Batch) -> Parts:
-        state, layout = self._state, self._layout
+        state, layout, options = self._state, self._layout, self._config.input
 
         def seed() -> tf.Tensor:
-            # The pixels tell replicas and passes apart, whatever the hardware.
+            # The pixels tell replicas and micro-batches apart, whatever the hardware.
             return tf.stack([get(state.step), tf.reduce_sum(tf.cast(batch["image"][0], tf.int64))])
 
-        pixels, partners, shares = augment(
-            batch, self._config.input, self._devices.choices.resize_by
-        )
-        images, labels = normalise(pixels, self._config.input), batch["label"]
-        smoothing = self._config.recipe.label_smoothing
+        mixed = augment(batch, options, self._devices.choices.resize_by)
+        images = normalise(mixed.pixels, options)
         with tf.GradientTape() as tape, dropout_seeded_by(seed):
             logits = tf.cast(forward(state.model, images, training=True), tf.float32)
-            losses = scoring.cross_entropy(logits, labels, smoothing)
-            if shares is not None:
-                shares = tf.where(labels >= 0, shares, 0.0)
-                losses += shares * (scoring.cross_entropy(logits, partners, smoothing) - losses)
-                labels = tf.where(shares > 0.5, partners, labels)  # For the accuracy alone.
+            losses, labels = training_losses(self._config.recipe, logits, batch["label"], mixed)
             penalties = [tf.cast(penalty, tf.float32) for penalty in state.model.losses]
             loss = tf.add_n([tf.reduce_mean(losses), *map(tf.reduce_sum, penalties)])
             loss /= layout.replicas * layout.accumulation_steps
-            if state.guard.scales_loss:
-                loss *= get(state.guard.scale)
+            if state.loss_scaler.scales_loss:
+                loss *= get(state.loss_scaler.scale)
         gradients = tape.gradient(loss, state.optimizer.weights, unconnected_gradients="zero")
         gradients = list(map(tf.convert_to_tensor, gradients))
-        sums = scoring.score_sums(logits, labels, losses)
+        sums = score_sums(logits, labels, losses)
         return [*(gradients if self._accumulators else self._packer.pack(gradients)), sums]
+
+    def _all_reduce(self, parts: Parts, statistics: tf.Tensor) -> tuple[Parts, tf.Tensor]:
+        if not self._has_copies:
+            return parts, statistics
+        replica, options = tf.distribute.get_replica_context(), self._devices.communication
+        packs = replica.all_reduce("SUM", parts[:-1], options)
+        # Averaging batch norm at every step keeps the replicas identical, so that evaluation
+        # and a resumed run see exactly what the checkpoint holds.
+        rest = [parts[-1], statistics / self._layout.replicas]
+        sums, statistics = replica.all_reduce("SUM", rest, options)
+        return [*packs, sums], statistics
+
+    def _update(self, parts: Parts, statistics: tf.Tensor, before: tf.Tensor | None) -> None:
+        state, scaler = self._state, self._state.loss_scaler
+        gradients, sums = self._packer.unpack(parts[:-1]), parts[-1]
+        checked = [sums, statistics, *(gradients if scaler.scales_loss else [])]
+        finite = tf.reduce_all([tf.reduce_all(tf.math.is_finite(tensor)) for tensor in checked])
+        if scaler.scales_loss:
+            unscale = 1 / get(scaler.scale)
+            gradients = [gradient * unscale for gradient in gradients]
+            statistics = tf.where(finite, statistics, before)
+        step = get(state.step)
+        rate, updates = learning_rate(self._timeline, step), step + 1 - get(scaler.skipped_steps)
+        # Without XLA, the decay terms would be computed first and lie in memory all through the
+        # step, and a weight that the backward pass still reads would be copied.
+        with tf.control_dependencies([tf.group(gradients)]):
+            state.optimizer.apply(gradients, rate, finite if scaler.scales_loss else None, updates)
+        if scaler.scales_loss or self._has_copies:
+            sizes = [variable.shape.num_elements() for variable in state.statistics]
+            values = tf.split(statistics, [1, *sizes])[1:]
+            for variable, value in zip(state.statistics, values, strict=True):
+                put(variable, tf.reshape(value, variable.shape))
+        if state.averaged:
+            # At first the average follows closely, or it would long remember the random start.
+            early = 9 / (tf.cast(step, tf.float32) + 10)
+            pace = tf.where(finite, tf.maximum(1 - self._config.recipe.ema_decay, early), 0.0)
+            for variable, average in state.averaged:
+                variables.add(average, pace * (get(variable) - get(average)))
+        variables.add(self._sums, tf.where(finite, sums, 0.0))
+        scaler.record(finite, step + 1)
+        put(state.step, step + 1)
+
+    def _micro_step(self, batches: Any) -> tf.Tensor:
+        batch, waited = self._next(batches)
+        self._beside_variables(lambda batch: self._accumulate(self._gradients(batch)), batch)
+        return waited
 
     def _add_to_accumulators(self, parts: Parts) -> None:
         for accumulator, part in zip(self._accumulators, parts, strict=True):
@@ -214,49 +216,30 @@ class TrainStep:
         # The leading zero gives a network without batch norm something to send.
         return tf.concat([[0.0], *(tf.reshape(get(v), [-1]) for v in self._state.statistics)], 0)
 
+    @tf.autograph.experimental.do_not_convert
+    def _next(self, batches: Any) -> tuple[Any, tf.Tensor]:
+        kind, last_result = self._devices.hardware.kind, None
+        if kind == "gpu":
+            counts = self._beside_variables(self._count)
+            last_result = self._strategy.experimental_local_results(counts)[0]
+        return timed_next(batches, kind, last_result)
+
+    def _images_so_far(self) -> tf.Tensor:
+        return get((self._accumulators or [self._sums])[-1])[-1]
+
+    @tf.autograph.experimental.do_not_convert
+    def _beside_variables(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Runs once for each copy of the variables."""
+        if not self._central:
+            return self._strategy.run(function, arguments)
+        with tf.device(self._devices.parameter_device):
+            return function(*arguments)
+
     @property
     def _has_copies(self) -> bool:
         return self._layout.replicas > 1 and not self._central
 
-    def _finish(self, parts: Parts, statistics_before: tf.Tensor | None) -> None:
-        statistics = self._statistics()
-        if self._has_copies:
-            # Averaging batch norm at every step keeps the replicas identical, so that evaluation
-            # and a resumed run see exactly what the checkpoint holds.
-            replica, options = tf.distribute.get_replica_context(), self._devices.communication
-            packs = replica.all_reduce("SUM", parts[:-1], options)
-            rest = [parts[-1], statistics / self._layout.replicas]
-            sums, statistics = replica.all_reduce("SUM", rest, options)
-            parts = [*packs, sums]
-        self.update(parts, statistics, statistics_before)
 
-    def _update(self, parts: Parts, statistics: tf.Tensor, before: tf.Tensor | None) -> None:
-        state, guard = self._state, self._state.guard
-        gradients, sums = self._packer.unpack(parts[:-1]), parts[-1]
-        checked = [sums, statistics, *(gradients if guard.scales_loss else [])]
-        finite = tf.reduce_all([tf.reduce_all(tf.math.is_finite(tensor)) for tensor in checked])
-        if guard.scales_loss:
-            unscale = 1 / get(guard.scale)
-            gradients = [gradient * unscale for gradient in gradients]
-            statistics = tf.where(finite, statistics, before)
-
-        step = get(state.step)
-        rate = learning_rate(self._timeline, step)
-        # Without XLA, the decay terms would be computed first and lie in memory all through the
-        # step, and a weight that the backward pass still reads would be copied.
-        with tf.control_dependencies([tf.group(gradients)]):
-            state.optimizer.apply(gradients, rate, finite if guard.scales_loss else None)
-        if guard.scales_loss or self._has_copies:
-            sizes = [variable.shape.num_elements() for variable in state.statistics]
-            values = tf.split(statistics, [1, *sizes])[1:]
-            for variable, value in zip(state.statistics, values, strict=True):
-                put(variable, tf.reshape(value, variable.shape))
-        if state.averaged:
-            # At first the average follows closely, or it would long remember the random start.
-            early = 9 / (tf.cast(step, tf.float32) + 10)
-            pace = tf.where(finite, tf.maximum(1 - self._config.recipe.ema_decay, early), 0.0)
-            for variable, average in state.averaged:
-                variables.add(average, pace * (get(variable) - get(average)))
-        variables.add(self._sums, tf.where(finite, sums, 0.0))
-        guard.record(finite, step + 1)
-        put(state.step, step + 1)
+def _summed(seconds_of: Callable[[], tf.Tensor], count: tf.Tensor) -> tf.Tensor:
+    loop = loop_fns.create_tf_while_loop_fn_with_state(lambda _: seconds_of())
+    return loop(None, count, tf.zeros([], tf.float64), tf.add)

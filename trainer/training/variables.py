@@ -37,6 +37,10 @@ def put(variable: Any, value: tf.Tensor) -> None:
     tf.raw_ops.AssignVariableOp(resource=variable.handle, value=value)
 
 
+def put_if(enabled: tf.Tensor | None, variable: Any, value: tf.Tensor) -> None:
+    put(variable, value if enabled is None else tf.where(enabled, value, get(variable)))
+
+
 def add(variable: Any, value: tf.Tensor) -> None:
     tf.raw_ops.AssignAddVariableOp(resource=variable.handle, value=value)
 

@@ -1,1 +1,1 @@
-"""Converts a data set of any form into shuffled shards: classic TFRecords, or decoded pixels."""
+"""Converts a data set of any format into shuffled shards: classic TFRecords, or decoded pixels."""

@@ -5,7 +5,6 @@ from __future__ import annotations
 import hashlib
 import http.client
 import os
-import posixpath
 import shutil
 import tarfile
 import urllib.parse
@@ -56,19 +55,20 @@ def unpack(archive_path: str, scratch: str) -> str:
     folder = os.path.join(scratch, "unpacked")
     shutil.rmtree(folder, ignore_errors=True)
     os.makedirs(folder)
+
+    def plain(member: tarfile.TarInfo, target: str) -> tarfile.TarInfo:
+        if os.path.isabs(member.name) or not (member.isfile() or member.isdir()):
+            raise tarfile.SpecialFileError(member)
+        return tarfile.data_filter(member, target)
+
     try:
         with tarfile.open(archive_path, "r|*") as archive:
-            for member in archive:
-                name = posixpath.normpath(member.name)
-                if name.startswith(("/", "../")) or not (member.isfile() or member.isdir()):
-                    raise UsageError(
-                        f"{archive_path} has the member {member.name}, which is a link or lies "
-                        "outside the archive. Unpack it yourself if you trust it."
-                    )
-                if content := archive.extractfile(member):
-                    os.makedirs(os.path.dirname(os.path.join(folder, name)), exist_ok=True)
-                    with open(os.path.join(folder, name), "wb") as file:
-                        shutil.copyfileobj(content, file)
+            archive.extractall(folder, filter=plain)
+    except (tarfile.SpecialFileError, tarfile.OutsideDestinationError) as error:
+        raise UsageError(
+            f"{archive_path} has the member {error.tarinfo.name}, which is a link or lies "
+            "outside the archive. Unpack it yourself if you trust it."
+        ) from None
     except (tarfile.TarError, zlib.error, EOFError) as error:
         raise UsageError(f"{archive_path} is damaged ({error}). Copy it again.") from None
     return folder

@@ -5,19 +5,20 @@ from __future__ import annotations
 import numpy as np
 
 from trainer import storage
-from trainer.datasets import decoded, pictures, samples
-from trainer.datasets.image_set import Item, ParquetSplit, StoredSplit
-from trainer.datasets.prepare.catalogue import Catalogue
+from trainer.datasets import pictures, samples
+from trainer.datasets.formats import decoded
+from trainer.datasets.samples import Item
 from trainer.datasets.source import Request
+from trainer.datasets.split import Catalogue, Split
 
 _RECORD_OVERHEAD_BYTES = 400
 _HEADERS_READ = 2000
 
 
-def for_records(split: StoredSplit, short_side: int | None, request: Request) -> float:
+def for_records(split: Split, short_side: int | None, request: Request) -> float:
     """The source's size, scaled by what conversion does to a few of its images."""
     before = after = 1
-    first_part = next(samples.parts_of(split), samples.Part(0))
+    first_part = next(split.parts(), samples.Part(0))
     for _, sample in zip(range(16), first_part.samples(), strict=False):
         if isinstance(sample, samples.Sample):
             try:
@@ -29,8 +30,8 @@ def for_records(split: StoredSplit, short_side: int | None, request: Request) ->
     return converted + for_unpacking(split, request) + split.images * _RECORD_OVERHEAD_BYTES
 
 
-def for_unpacking(split: StoredSplit, request: Request) -> float:
-    return _source_bytes(split, request) if isinstance(split, ParquetSplit) else 0
+def for_unpacking(split: Split, request: Request) -> float:
+    return _source_bytes(split, request) if split.unpacked_to_prepare else 0
 
 
 def for_pixels(listed: Catalogue, short_side: int | None, request: Request) -> float:
@@ -46,7 +47,7 @@ def for_pixels(listed: Catalogue, short_side: int | None, request: Request) -> f
     return sum(sizes) * listed.images / max(len(sizes), 1)
 
 
-def _source_bytes(split: StoredSplit, request: Request) -> float:
+def _source_bytes(split: Split, request: Request) -> float:
     store = storage.store_for(split.folder)
 
     def size(name: str) -> int:

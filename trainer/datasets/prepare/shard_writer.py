@@ -11,10 +11,11 @@ from typing import NamedTuple
 
 from trainer import storage
 from trainer.datasets import pictures, samples, tfrecord
-from trainer.datasets.classes import readable_name
-from trainer.datasets.image_set import BOX_KEYS, CLASSIC_KEYS, SYNSET_KEY, Item, RecordSplit
-from trainer.datasets.label_files import Box, stem
+from trainer.datasets.labels.classes import readable_name
+from trainer.datasets.labels.label_files import Box, stem
 from trainer.datasets.pixel_files import PixelIndex, to_stored
+from trainer.datasets.samples import Item
+from trainer.datasets.tfrecord import BOX_KEYS, CLASSIC_KEYS, SYNSET_KEY
 from trainer.errors import UsageError
 from trainer.records.manifest import PREPARING, FinishedShard, Shard
 
@@ -24,7 +25,7 @@ class ShardTask:
     destination: str
     name: str
     items: list[Item]
-    records: RecordSplit | None
+    records: samples.Records | None
     boxes: dict[str, list[Box]]
     classes: list[str]
     short_side: int | None
@@ -50,7 +51,7 @@ class _Stored(NamedTuple):
 def write_shard(task: ShardTask) -> FinishedShard:
     remote = storage.is_remote(task.destination)
     scratch = tempfile.gettempdir() if remote else storage.join(task.destination, PREPARING)
-    partial = os.path.join(scratch, f"{task.name}{f'.{os.getpid()}' * remote}.partial")
+    partial = os.path.join(scratch, f"{task.name}.{os.getpid() if remote else 0}.partial")
     digest, per_class, skipped, with_boxes = hashlib.sha256(), [0] * len(task.classes), [], 0
     convert, entries = _as_pixels if task.decoded else _as_record, []
     with open(partial, "wb") as file:

@@ -1,0 +1,106 @@
+"""A whole, checked configuration, made of the sections."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import pydantic
+
+from trainer.config.sections import (
+    AXES,
+    SECTIONS,
+    Benchmark,
+    Input,
+    Model,
+    Recipe,
+    Run,
+    Runtime,
+    image_sizes,
+)
+from trainer.config.validation import KEYS, frozen, unknown_setting, wrong_value
+from trainer.errors import UsageError, suggest
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    model: Model = dataclasses.field(default_factory=Model)
+    recipe: Recipe = dataclasses.field(default_factory=Recipe)
+    input: Input = dataclasses.field(default_factory=Input)
+    runtime: Runtime = dataclasses.field(default_factory=Runtime)
+    run: Run = dataclasses.field(default_factory=Run)
+    benchmark: Benchmark = dataclasses.field(default_factory=Benchmark)
+    bound: frozenset[str] = dataclasses.field(default=frozenset(), compare=False, repr=False)
+    """The settings that the user named, even if only to give the default."""
+
+    def settings(self) -> dict[str, Any]:
+        """Every value by its gin name."""
+        return {
+            f"{name}.{field.name}": getattr(getattr(self, name.lower()), field.name)
+            for name, section in SECTIONS.items()
+            for field in dataclasses.fields(section)
+        }
+
+    def chosen(self) -> dict[str, Any]:
+        """The settings that the user named or changed."""
+        defaults = Config().settings() | {"Input.image_size": image_sizes(self.model)[0]}
+        return {
+            key: value
+            for key, value in self.settings().items()
+            if key in self.bound or value != defaults[key]
+        }
+
+    def updated(self, settings: Mapping[str, Any]) -> Config:
+        """A validated copy with these settings, given by their gin names."""
+
+        return build({**self.chosen(), **settings})
+
+
+def build(settings: Mapping[str, Any], origins: Mapping[str, str] | None = None) -> Config:
+    """`origins` says where each binding was written, for the message."""
+    arguments: dict[str, dict[str, Any]] = {name: {} for name in SECTIONS}
+    for key, value in settings.items():
+        if key not in KEYS:
+            raise UsageError(unknown_setting(key))
+        name, field = key.split(".")
+        arguments[name][field] = frozen(value)
+    sections = {}
+    for name, section in SECTIONS.items():
+        try:
+            sections[name.lower()] = section(**arguments[name])
+        except pydantic.ValidationError as error:
+            first = error.errors()[0]
+            if not first["loc"]:
+                raise UsageError(str(first["ctx"]["error"])) from None
+            key = f"{name}.{first['loc'][0]}"
+            origin = f"{origins[key]}: " if origins and key in origins else ""
+            raise UsageError(origin + wrong_value(key, settings[key])) from None
+    usual_size, smallest_size = image_sizes(sections["model"])
+    if "Input.image_size" not in settings:
+        sections["input"] = dataclasses.replace(sections["input"], image_size=usual_size)
+    if sections["input"].image_size < smallest_size:
+        raise UsageError(
+            f"{sections['model'].name} needs Input.image_size = {smallest_size} or more."
+        )
+    for name in ("start_image_size", "eval_image_size"):
+        size, model = getattr(sections["input"], name), sections["model"]
+        if size not in (None, sections["input"].image_size) and not (
+            model.is_resnet or model.builder
+        ):
+            raise UsageError(f"{model.name} takes images of one size. Set Input.{name} = None.")
+    for cell in sections["benchmark"].cells:
+        _check_cell(cell)
+    return Config(**sections, bound=frozenset(settings))
+
+
+def _check_cell(cell: Mapping[str, Any]) -> None:
+    for axis, value in cell.items():
+        if axis not in AXES:
+            hint = suggest(axis, AXES) or f" The keys are {', '.join(AXES)}."
+            raise UsageError(f"Benchmark.cells has a cell with the key {axis!r}.{hint}")
+        key, values = (
+            f"Benchmark.{AXES[axis]}",
+            value if isinstance(value, list | tuple) else [value],
+        )
+        build({key: values}, {key: "In Benchmark.cells"})

@@ -1,0 +1,163 @@
+"""Tar files, read where they lie: ImageNet's official archives, and WebDataset."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import os
+import posixpath
+import re
+import tarfile
+from collections.abc import Iterator, Sequence
+from typing import IO, NamedTuple
+
+import numpy as np
+
+from trainer import storage
+from trainer.datasets import listing
+from trainer.datasets.image_set import ImageSet
+from trainer.datasets.labels import label_files
+from trainer.datasets.labels.classes import in_label_order, name_labels
+from trainer.datasets.samples import Item
+from trainer.datasets.source import PackedFiles, Request
+from trainer.datasets.split import IndexedSplit
+from trainer.errors import UsageError, some_of
+
+_OFFICIAL = re.compile(r"ilsvrc2012_img_(?P<split>train|val)\.tar")
+_WEBDATASET = re.compile(r"(?:.*[-_])?(?P<split>train|validation|val)[-_]\d+\.tar")
+_PACKED = "its images are packed in tar files"
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class MemberSplit(IndexedSplit):
+    """Images inside tar files."""
+
+    folder: str
+    names: list[str]
+    items: list[Item]
+
+    @functools.cached_property
+    def labels(self) -> np.ndarray:  # type: ignore[override]
+        return np.fromiter((item.label for item in self.items), np.int32)
+
+    def items_at(self, indices: Sequence[int]) -> list[Item]:
+        return [self.items[index] for index in indices]
+
+    def contents(self) -> bytes:
+        return os.fsencode("\0".join(item.name for item in self.items)) + self.labels.tobytes()
+
+
+class _Member(NamedTuple):
+    name: str
+    offset: int
+    size: int
+
+
+def _members(path: str, file: IO[bytes], start: int = 0) -> Iterator[_Member]:
+    """The files of the tar that begins at `start`. Only headers are read."""
+    try:
+        file.seek(start)
+        with tarfile.open(fileobj=file, mode="r:") as archive:
+            found = [member for member in archive if member.isfile()]
+            file.seek(archive.offset)
+    except tarfile.TarError as error:
+        raise UsageError(f"{path} is damaged or cut short ({error}). Copy it again.") from None
+    # tarfile takes a damaged header, or a cut between two members, for the end.
+    if file.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
+        raise UsageError(f"{path} is damaged or cut short. Copy it again.")
+    for member in found:
+        name = posixpath.normpath(member.name)
+        if not any(listing.is_clutter(part) for part in name.split("/") if part != ".."):
+            yield _Member(name, member.offset_data, member.size)
+
+
+class OfficialArchives(PackedFiles):
+    PATTERN = _OFFICIAL
+    form = "official archives"
+    packed = _PACKED
+
+    def index(self, request: Request) -> ImageSet:
+        found: dict[str, list[tuple[_Member, str]]] = {}
+        notes: list[str] = []
+        paths = {split: storage.join(self.root, names[0]) for split, names in self.files.items()}
+        if "train" in paths:
+            found["train"] = self._train(paths["train"], request)
+        known = in_label_order(name for _, name in found.get("train", ()))
+        if "validation" in paths:
+            with storage.store_for(self.root).open(paths["validation"]) as file:
+                members = sorted(
+                    m for m in _members(paths["validation"], file) if listing.is_image(m.name)
+                )
+            names = [member.name for member in members]
+            base = request.options.label_base
+            labelled = label_files.validation_classes(names, [self.root], known, base, notes)
+            found["validation"] = list(zip(members, labelled, strict=True))
+
+        classes = in_label_order(name for members in found.values() for _, name in members)
+        label_of = {name: label for label, name in enumerate(classes)}
+        images = ImageSet(self.form, self.root, classes, {}, notes=notes)
+        for split, pairs in found.items():
+            items = [Item(paths[split], m.offset, m.size, m.name, label_of[c]) for m, c in pairs]
+            images.splits[split] = MemberSplit(self.root, self.files[split], items)
+        images.check_classes()
+        return images
+
+    def _train(self, path: str, request: Request) -> list[tuple[_Member, str]]:
+        store = storage.store_for(path)
+
+        def of_class(inner: _Member) -> list[tuple[_Member, str]]:
+            name = posixpath.basename(inner.name)[: -len(".tar")]
+            with store.open(path) as file:
+                members = _members(f"{inner.name} in {path}", file, inner.offset)
+                return [(m, name) for m in sorted(members) if listing.is_image(m.name)]
+
+        with store.open(path) as file:
+            inner = sorted(m for m in _members(path, file) if m.name.lower().endswith(".tar"))
+        return [
+            member for members in request.each("Listing", of_class, inner) for member in members
+        ]
+
+
+class WebDataset(PackedFiles):
+    PATTERN = _WEBDATASET
+    form = "WebDataset"
+    packed = _PACKED
+
+    def index(self, request: Request) -> ImageSet:
+        for names in self.files.values():
+            numbers = {int(re.findall(r"\d+", name)[-1]) for name in names}
+            if gaps := sorted(set(range(min(min(numbers), 1), max(numbers))) - numbers):
+                raise UsageError(
+                    f"{self.root} has {names[-1]} but lacks the numbers {some_of(gaps)} before it. "
+                    "Download those shards too."
+                )
+        found = {
+            split: [item for items in request.each("Listing", self._items, names) for item in items]
+            for split, names in self.files.items()
+        }
+        of_imagenet = any("imagenet1k" in names[0].lower() for names in self.files.values())
+        stored = {item.label for items in found.values() for item in items}
+        naming = name_labels(self.root, stored, request.options, 0, of_imagenet=of_imagenet)
+        images = ImageSet.named(self.form, self.root, naming)
+        for split, items in found.items():
+            relabelled = [item._replace(label=naming.label_map[item.label]) for item in items]
+            images.splits[split] = MemberSplit(self.root, self.files[split], relabelled)
+        images.check_classes()
+        return images
+
+    def _items(self, name: str) -> list[Item]:
+        path, items = storage.join(self.root, name), []
+        with storage.store_for(path).open(path) as file:
+            members = {member.name: member for member in _members(path, file)}
+            for image in filter(listing.is_image, members):
+                label_name = image.rpartition(".")[0] + ".cls"
+                try:
+                    file.seek(members[label_name].offset)
+                    label = int(file.read(members[label_name].size))
+                except (KeyError, ValueError):
+                    raise UsageError(
+                        f"{image} in {path} has no label. It needs a {label_name} that holds a "
+                        "whole number."
+                    ) from None
+                items.append(Item(path, members[image].offset, members[image].size, image, label))
+        return items

@@ -1,0 +1,229 @@
+"""Decoded data, as `prepare --decoded` writes it, and the checks that it is still as written."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import hashlib
+import logging
+import os
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from typing import cast
+
+import numpy as np
+
+from trainer import storage
+from trainer.datasets import pictures
+from trainer.datasets.cache import IndexCache
+from trainer.datasets.image_set import ImageSet
+from trainer.datasets.pixel_files import SEGMENT_BYTES, PixelIndex, stored_bytes
+from trainer.datasets.samples import Fault, Hashing, Item, Part, Sample, from_pixels
+from trainer.datasets.source import PackedFiles, Request
+from trainer.datasets.split import IndexedSplit
+from trainer.errors import UsageError
+from trainer.monitor import format_bytes
+from trainer.records.manifest import MANIFEST_NAME, DecodedManifest, Shard
+from trainer.storage.store import Stat
+
+log = logging.getLogger(__name__)
+
+_REMEDY = DecodedManifest.REMEDY
+
+
+def altered(path: str) -> str:
+    return f"{path} does not have the checksum in its manifest. {_REMEDY}"
+
+
+@dataclasses.dataclass
+class DecodedPixels(PackedFiles):
+    PATTERN = re.compile(r"(?P<split>train|validation)(?:-\d+-of-\d+\.pixels|\.index\.npz)")
+
+    form: str = "decoded pixels"
+    memory_mapped = True
+
+    def is_needed(self, name: str, splits: Iterable[str]) -> bool:
+        return name == MANIFEST_NAME or any(name in self.files.get(split, ()) for split in splits)
+
+    def index(self, request: Request) -> ImageSet:
+        path = storage.join(self.root, MANIFEST_NAME)
+        manifest = DecodedManifest.read_if_present(path)
+        if manifest is None:
+            raise UsageError(f"{path} is missing, and decoded data needs it. {_REMEDY}")
+        images = ImageSet(self.form, self.root, manifest.classes, {})
+        for name in filter(manifest.splits.__contains__, request.splits):
+            listed = manifest.splits[name]
+            files = [listed.index, *listed.shards]
+            _, *stats = request.each("Listing", self._stat_if_whole, files)
+            path = storage.join(self.root, listed.index.name)
+            content = storage.read_bytes(path)
+            if hashlib.sha256(content).hexdigest() != listed.index.sha256:
+                raise UsageError(altered(path))
+            index = PixelIndex.from_bytes(content)
+            split = DecodedSplit(self.root, listed.shards, index, index.labels, stats)
+            if not split.fits_its_files or index.labels.max(initial=0) >= len(manifest.classes):
+                raise UsageError(f"{MANIFEST_NAME} does not describe {path}. {_REMEDY}")
+            images.splits[name] = split
+            images.note_skipped(name, listed.skipped)
+            images.check_classes({name: listed.per_class})
+        return images
+
+    def check_contents(self, images: ImageSet, request: Request) -> None:
+        """Reads each file that has been written or copied since its checksum was last right."""
+        for split in cast(list[DecodedSplit], images.splits.values()):
+            stamps, known = _stamps(self.root, split.files), request.cache.get(_key(split.files))
+            if unknown := [f for f in split.files if stamps[f.name] != (known or {}).get(f.name)]:
+                size = format_bytes(sum(file.bytes for file in unknown))
+                log.info("Checking %s of decoded pixels, once.", size)
+                request.each("Checking", self._check_checksum, unknown)
+                request.cache.put(_key(split.files), stamps)
+
+    def _check_checksum(self, file: Shard) -> None:
+        if sha256_of(path := storage.join(self.root, file.name)) != file.sha256:
+            raise UsageError(altered(path))
+
+    def _stat_if_whole(self, file: Shard) -> Stat:
+        path = storage.join(self.root, file.name)
+        try:
+            stat = storage.store_for(path).stat(path)
+        except FileNotFoundError:
+            raise UsageError(f"{path} is missing. {_REMEDY}") from None
+        if stat.size != file.bytes:
+            raise UsageError(
+                f"{path} has {stat.size:,} bytes, and {MANIFEST_NAME} says {file.bytes:,}. "
+                + _REMEDY
+            )
+        return stat
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class DecodedSplit(IndexedSplit):
+    """Files of pixels."""
+
+    folder: str
+    files: list[Shard]
+    index: PixelIndex
+    labels: np.ndarray
+    stats: list[Stat]
+    """Of the files, when the split was opened."""
+
+    @property
+    def names(self) -> list[str]:  # type: ignore[override]
+        return [file.name for file in self.files]
+
+    @property
+    def has_boxes(self) -> bool:  # type: ignore[override]
+        return len(self.index.boxes) > 0
+
+    @property
+    def mapped_bytes(self) -> int:
+        return sum(file.bytes for file in self.files)
+
+    @functools.cached_property
+    def image_names(self) -> list[str]:
+        return os.fsdecode(self.index.names.tobytes()).split("\0")[:-1]
+
+    @functools.cached_property
+    def places(self) -> tuple[np.ndarray, np.ndarray]:
+        """The file that holds each image, and its first segment there."""
+        counts = [file.images for file in self.files]
+        numbers, segments = np.repeat(np.arange(len(counts)), counts), self.index.segments
+        starts = np.cumsum([0, *(file.bytes // SEGMENT_BYTES for file in self.files)])
+        return numbers, np.cumsum(segments) - segments - starts[numbers]
+
+    @property
+    def fits_its_files(self) -> bool:
+        ends = np.cumsum([file.images for file in self.files])
+        if not len(ends) or ends[-1] != self.images:
+            return False
+        stored = np.cumsum(np.append(0, self.index.segments))[ends] * SEGMENT_BYTES
+        return np.array_equal(stored, np.cumsum([file.bytes for file in self.files]))
+
+    @functools.cached_property
+    def _box_ends(self) -> np.ndarray:
+        return np.cumsum(self.index.box_counts)
+
+    def item(self, number: int) -> Item:
+        (file, first), (height, width) = (p[number] for p in self.places), self.index.shapes[number]
+        end = self._box_ends[number]
+        return Item(
+            storage.join(self.folder, self.files[file].name),
+            int(first) * SEGMENT_BYTES,
+            stored_bytes(int(width), int(height)),
+            self.image_names[number],
+            int(self.labels[number]),
+            shape=(int(height), int(width)),
+            boxes=self.index.boxes[end - self.index.box_counts[number] : end].T.tolist(),
+        )
+
+    def change(self) -> str | None:
+        """Memory-mapped pixels follow their file, and nothing checks them as they are read."""
+        for name, before in zip(self.names, self.stats, strict=True):
+            path = storage.join(self.folder, name)
+            store = storage.store_for(path)
+            if not store.exists(path) or store.stat(path) != before:
+                return (
+                    f"{path} was cut, changed or removed while it was being read. Restore it, and "
+                    "run the same command again."
+                )
+        return None
+
+    def items_at(self, indices: Sequence[int]) -> list[Item]:
+        return list(map(self.item, indices))
+
+    def parts(self) -> Iterator[Part]:
+        start = 0
+        for file in (file for file in self.files if file.images):
+            items = self.items_at(range(start, start + file.images))
+            yield Part(file.images, items, _PixelFile(file, items))
+            start += file.images
+
+    def file_names(self) -> Iterator[str]:
+        return iter(self.image_names)
+
+    def contents(self) -> bytes:
+        return "".join(file.sha256 for file in self.files).encode() + self.labels.tobytes()
+
+
+@dataclasses.dataclass(frozen=True)
+class _PixelFile:
+    listed: Shard
+    items: list[Item]
+
+    def samples(self) -> Iterator[Sample | Fault]:
+        path = self.items[0].path
+        with storage.store_for(path).open(path) as file:
+            hashing = Hashing(file)
+            for item in self.items:
+                yield from_pixels(hashing.read(item.size), item)
+        if hashing.digest.hexdigest() != self.listed.sha256:
+            yield Fault(altered(path))
+
+
+def sha256_of(path: str) -> str:
+    with storage.store_for(path).open(path) as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[call-overload]
+
+
+def remember_as_checked(folder: str, files: list[Shard], cache: IndexCache) -> None:
+    cache.put(_key(files), _stamps(folder, files))
+
+
+def _key(files: list[Shard]) -> list[str]:
+    return ["checked", *(file.sha256 for file in files)]
+
+
+def _stamps(folder: str, files: list[Shard]) -> dict[str, list[int]]:
+    """Unlike the time of modification, the time of change cannot be set back."""
+    stats = {file.name: os.stat(storage.join(folder, file.name)) for file in files}
+    return {name: [stat.st_ino, stat.st_ctime_ns] for name, stat in stats.items()}
+
+
+def mean_decoded_bytes(contents: Iterable[bytes], short_side: int | None) -> float:
+    """What these image files would take when decoded, from their headers."""
+    sizes = []
+    for content in contents:
+        with suppress(pictures.BadImage):
+            sizes.append(stored_bytes(*pictures.size_of(content, short_side)))
+    return sum(sizes) / max(len(sizes), 1)

@@ -1,0 +1,261 @@
+"""`prepare`, from start to end."""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+import logging
+import math
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from trainer import storage
+from trainer.config import Input
+from trainer.datasets.discovery import discover
+from trainer.datasets.formats import decoded
+from trainer.datasets.image_set import ImageSet
+from trainer.datasets.labels.label_files import stem
+from trainer.datasets.pixel_files import PixelIndex
+from trainer.datasets.prepare import destination as dest
+from trainer.datasets.prepare import download, room
+from trainer.datasets.prepare.shard_writer import ShardTask, index_path, receipt_path, write_shard
+from trainer.datasets.source import SPLITS, Request, Source
+from trainer.datasets.split import Catalogue
+from trainer.datasets.workers import in_parallel
+from trainer.errors import UsageError
+from trainer.monitor import Monitor, format_bytes
+from trainer.records.manifest import (
+    MANIFEST_NAME,
+    DecodedManifest,
+    FinishedShard,
+    Manifest,
+    PrepareJob,
+    Shard,
+)
+
+log = logging.getLogger(__name__)
+
+# These give full ImageNet its usual 1,024 and 128 shards.
+_IMAGES_PER_SHARD = {"train": 1252, "validation": 391}
+# Decoding an image takes as long as copying this many.
+_COPIES_PER_DECODING = 10
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    seed: int = 0
+    short_side: int | None = None
+    url: str | None = None
+    input: Input = dataclasses.field(default_factory=Input)
+    decoded: bool = False
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.seed < 2**31 or (self.short_side is not None and self.short_side < 1):
+            raise UsageError("The seed must be from 0 to 2^31, and short_side at least 1.")
+
+
+def prepare(
+    source_path: str, destination: str, options: Options, monitor: Monitor
+) -> dict[str, Any]:
+    destination = storage.absolute(destination)
+    request = Request(options.input, monitor=monitor)
+    named = source_path == "imagenette" and not os.path.exists(source_path)
+    packed = os.path.isfile(source_path) and source_path.lower().endswith((".tgz", ".tar.gz"))
+    source = images = None
+    if not (named or packed):
+        source = discover(source_path)
+        images = source.index(request)
+        taken = [split.folder for split in images.splits.values() if split.loose_files]
+        dest.check_apart(destination, [source.root] if destination == source.root else taken)
+
+    with dest.claimed(destination) as scratch:
+        if source is None or images is None:
+            size = download.IMAGENETTE_BYTES if named else os.path.getsize(source_path)
+            dest.check_room(scratch, 3 * size)
+            path = (
+                download.fetch_imagenette(scratch, options.url, monitor) if named else source_path
+            )
+            source = discover(download.unpack(path, scratch))
+            images = source.index(request)
+        manifest = _convert(source, images, destination, scratch, options, request)
+    for message in manifest.skipped:
+        log.warning("Skipped: %s", message)
+    return {
+        "destination": destination,
+        "format": manifest.format,
+        "classes": manifest.classes,
+        "splits": {
+            name: {"images": split.images, "shards": len(split.shards), "skipped": split.skipped}
+            for name, split in manifest.splits.items()
+        },
+        "bytes": sum(shard.bytes for split in manifest.splits.values() for shard in split.shards),
+        "skipped": manifest.skipped,
+    }
+
+
+def _convert(
+    source: Source,
+    images: ImageSet,
+    destination: str,
+    scratch: str,
+    options: Options,
+    request: Request,
+) -> Manifest:
+    if options.input.skip_damaged:
+        damaged = set(images.damaged_records)
+        images.problems = [problem for problem in images.problems if problem not in damaged]
+    images.require("validation")
+    for doubt in (*images.notes, *images.doubts):
+        if doubt != images.class_order_doubt:
+            log.warning(doubt)
+    job = PrepareJob(
+        source=images.fingerprint(),
+        seed=options.seed,
+        short_side=options.short_side,
+        decoded=options.decoded,
+    )
+    manifest_path = storage.join(destination, MANIFEST_NAME)
+    if earlier := Manifest.read_if_present(manifest_path):
+        _check_prepared(earlier, job, destination, request)
+        log.info("%s is already prepared.", destination)
+        return earlier
+
+    log.info("Preparing %s (%s).", images.root, images.form)
+    if not storage.is_remote(images.root):
+        source.check_contents(images, request)
+    catalogues = _begin(images, job, destination, scratch, request)
+    splits, skipped = {}, []
+    for name, listed in catalogues.items():
+        tasks = _tasks(source, images, name, listed, destination, options)
+        finished = _write_split(name, images, destination, tasks, options, request.monitor)
+        shards = [one.shard for one in finished]
+        skipped += [message for one in finished for message in one.skipped]
+        splits[name] = {
+            "images": sum(shard.images for shard in shards),
+            "images_with_boxes": sum(one.with_boxes for one in finished),
+            "skipped": sum(len(one.skipped) for one in finished),
+            "per_class": np.sum([one.per_class for one in finished], 0).tolist(),
+            "shards": shards,
+        }
+        if options.decoded:
+            splits[name]["index"] = _write_index(name, shards, destination)
+            if not storage.is_remote(destination):
+                decoded.remember_as_checked(destination, shards, request.cache)
+    fields = {"classes": images.classes, "splits": splits, "skipped": skipped, **job.model_dump()}
+    manifest = DecodedManifest(format="decoded", **fields) if job.decoded else Manifest(**fields)
+    manifest.write(manifest_path)
+    return manifest
+
+
+def _check_prepared(earlier: Manifest, job: PrepareJob, destination: str, request: Request) -> None:
+    made = (earlier.source, earlier.seed, earlier.short_side, earlier.format == "decoded")
+    if made != (job.source, job.seed, job.short_side, job.decoded):
+        raise UsageError(f"{destination} holds another prepared data set. Choose another DEST.")
+    prepared = discover(destination)
+    images = prepared.index(request)
+    images.require()
+    if not storage.is_remote(destination):
+        prepared.check_contents(images, request)
+
+
+def _begin(
+    images: ImageSet, job: PrepareJob, destination: str, scratch: str, request: Request
+) -> dict[str, Catalogue]:
+    """Checks the space, and finds every image."""
+    store = storage.store_for(destination)
+    files = (entry.name for entry in store.entries(destination) if not entry.is_dir)
+    written = sum(store.stat(storage.join(destination, name)).size for name in files)
+    splits = {name: images.splits[name] for name in SPLITS if name in images.splits}
+    if not job.decoded:
+        needed = sum(room.for_records(split, job.short_side, request) for split in splits.values())
+        dest.check_room(destination, needed - written)
+        dest.begin(destination, job)
+        return {name: split.catalogue(scratch, request) for name, split in splits.items()}
+
+    dest.begin(destination, job)
+    try:
+        if not written:
+            dest.check_room(scratch, sum(room.for_unpacking(s, request) for s in splits.values()))
+        catalogues = {name: split.catalogue(scratch, request) for name, split in splits.items()}
+        needed = sum(room.for_pixels(one, job.short_side, request) for one in catalogues.values())
+        log.info("Decoded, the images will take about %s.", format_bytes(needed))
+        dest.check_room(destination, 1.02 * needed - written)
+    except UsageError:
+        if not written:  # So that the folder can be used with another --short_side.
+            dest.abandon(destination)
+        raise
+    return catalogues
+
+
+def _tasks(
+    source: Source,
+    images: ImageSet,
+    name: str,
+    listed: Catalogue,
+    destination: str,
+    options: Options,
+) -> Iterator[ShardTask]:
+    boxes = source.boxes(name)
+    # Even a small set gets a few shards, for several cores to write and several workers to read.
+    fewest = min(listed.images // 100, 64 if options.decoded else 8)
+    count = max(math.ceil(listed.images / _IMAGES_PER_SHARD[name]), fewest, 1)
+    # Unlike the newer Generator, RandomState promises the same numbers in every NumPy release.
+    order = np.random.RandomState(options.seed).permutation(listed.images)
+    for number, indices in enumerate(np.array_split(order, count)):
+        items = listed.items(indices.tolist())
+        stems = (stem(item.name) for item in items if boxes)
+        yield ShardTask(
+            destination,
+            f"{name}-{number:05}-of-{count:05}" + (".pixels" if options.decoded else ""),
+            items,
+            listed.records,
+            {image: boxes[image] for image in stems if image in boxes},
+            images.classes,
+            options.short_side,
+            options.input.skip_damaged,
+            options.decoded,
+        )
+
+
+def _write_split(
+    name: str,
+    images: ImageSet,
+    destination: str,
+    tasks: Iterator[ShardTask],
+    options: Options,
+    monitor: Monitor,
+) -> list[FinishedShard]:
+    total, finished, done = images.splits[name].images, [], 0
+    remote = storage.is_remote(images.root) or storage.is_remote(destination)
+    work = total * _COPIES_PER_DECODING if options.decoded else total
+    with monitor.task(f"Writing {name}", total) as update:
+        for shard in in_parallel(_write_unless_written, tasks, work, remote):
+            finished.append(shard)
+            done += shard.shard.images
+            update(done, "")
+    return finished
+
+
+def _write_unless_written(task: ShardTask) -> FinishedShard:
+    path = storage.join(task.destination, task.name)
+    store = storage.store_for(path)
+    earlier = FinishedShard.read_if_present(receipt_path(task.destination, task.name))
+    if not earlier or not store.exists(path) or store.stat(path).size != earlier.shard.bytes:
+        return write_shard(task)
+    # A launch trusts the pixels that this machine has just prepared.
+    unchecked = task.decoded and not storage.is_remote(path)
+    if unchecked and decoded.sha256_of(path) != earlier.shard.sha256:
+        return write_shard(task)
+    return earlier
+
+
+def _write_index(split: str, shards: list[Shard], destination: str) -> Shard:
+    parts = (storage.read_bytes(index_path(destination, shard.name)) for shard in shards)
+    index, name = PixelIndex.joined(list(map(PixelIndex.from_bytes, parts))), f"{split}.index.npz"
+    content = index.to_bytes()
+    storage.store_for(destination).write(storage.join(destination, name), content)
+    digest = hashlib.sha256(content).hexdigest()
+    return Shard(name=name, images=len(index.labels), bytes=len(content), sha256=digest)

@@ -1,0 +1,153 @@
+"""The images of one split, whatever the format that holds them."""
+
+from __future__ import annotations
+
+import abc
+import dataclasses
+import os
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+
+from trainer import storage
+from trainer.datasets.samples import Fault, Item, Part, Records
+from trainer.errors import UsageError
+
+if TYPE_CHECKING:
+    from trainer.datasets.source import Request
+
+_ITEMS_PER_PART = 250
+
+
+@dataclasses.dataclass(frozen=True)
+class Catalogue:
+    """Random access to a split's images, which a global shuffle needs."""
+
+    images: int
+    items: Callable[[Sequence[int]], list[Item]]
+    records: Records | None = None
+
+    @classmethod
+    def of(cls, found: list[Item], records: Records | None = None) -> Catalogue:
+        return cls(len(found), lambda indices: [found[index] for index in indices], records)
+
+
+class Split(abc.ABC):
+    folder: str
+    names: list[str]
+    """Of its files."""
+    has_boxes = False
+    loose_files = False
+    """Whether each image is a file of its own."""
+    read_in_sequence = False
+    """Whether training depends on the order in which the images are stored."""
+    unpacked_to_prepare = False
+
+    @property
+    @abc.abstractmethod
+    def images(self) -> int: ...
+
+    @abc.abstractmethod
+    def contents(self) -> bytes:
+        """What the data set's fingerprint takes from it. Stored runs depend on these bytes."""
+
+    @abc.abstractmethod
+    def relabelled(self, new_labels: list[int]) -> Self: ...
+
+    @abc.abstractmethod
+    def parts(self) -> Iterator[Part]: ...
+
+    @abc.abstractmethod
+    def catalogue(self, scratch: str, request: Request) -> Catalogue: ...
+
+    @property
+    def mapped_bytes(self) -> int:
+        """Of the files that training maps into memory."""
+        return 0
+
+    def change(self) -> str | None:
+        """Names a file that is no longer as it was when the split was opened."""
+        return None
+
+    def file_names(self) -> Iterator[str]:
+        """Of its images."""
+        for sample in (sample for part in self.parts() for sample in part.samples()):
+            if isinstance(sample, Fault):
+                raise UsageError(sample)
+            yield sample.file_name
+
+
+class IndexedSplit(Split):
+    """One that knows each image's place and label."""
+
+    labels: np.ndarray
+
+    @abc.abstractmethod
+    def items_at(self, indices: Sequence[int]) -> list[Item]: ...
+
+    @property
+    def images(self) -> int:
+        return len(self.labels)
+
+    def per_class(self, classes: int) -> list[int]:
+        return np.bincount(self.labels, minlength=classes).tolist()
+
+    def relabelled(self: Any, new_labels: list[int]) -> Any:
+        return dataclasses.replace(self, labels=np.array(new_labels, np.int32)[self.labels])
+
+    def parts(self) -> Iterator[Part]:
+        for start in range(0, self.images, _ITEMS_PER_PART):
+            items = self.items_at(range(self.images)[start : start + _ITEMS_PER_PART])
+            yield Part(len(items), items)
+
+    def catalogue(self, scratch: str, request: Request) -> Catalogue:
+        return Catalogue(self.images, self.items_at)
+
+
+class ShardedSplit(Split):
+    """One that knows only how many images each file holds."""
+
+    counts: list[int]
+    label_map: list[int]
+    """The class of each stored label; -1 for one that must not occur."""
+
+    @property
+    def images(self) -> int:
+        return sum(self.counts)
+
+    @property
+    def paths(self) -> list[str]:
+        return [storage.join(self.folder, name) for name in self.names]
+
+    def contents(self) -> bytes:
+        return repr((self.names, self.counts, self.label_map)).encode()
+
+    def relabelled(self: Any, new_labels: list[int]) -> Any:
+        label_map = [new_labels[label] if label >= 0 else -1 for label in self.label_map]
+        return dataclasses.replace(self, label_map=label_map)
+
+    def parts(self: Any) -> Iterator[Part]:
+        """Each holds the split cut down to one file, whose `samples` the format provides."""
+        for name, count in zip(self.names, self.counts, strict=True):
+            yield Part(count, file=dataclasses.replace(self, names=[name], counts=[count]))
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class FileSplit(IndexedSplit):
+    """One file an image."""
+
+    folder: str
+    names: list[str]
+    labels: np.ndarray
+    loose_files = True
+
+    def items_at(self, indices: Sequence[int]) -> list[Item]:
+        named = ((self.names[index], int(self.labels[index])) for index in indices)
+        return [Item(storage.join(self.folder, name), 0, -1, name, label) for name, label in named]
+
+    def contents(self) -> bytes:
+        return os.fsencode("\0".join(self.names)) + self.labels.tobytes()
+
+    def file_names(self) -> Iterator[str]:
+        return iter(self.names)

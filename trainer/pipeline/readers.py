@@ -1,0 +1,173 @@
+"""How each kind of split is read in place. Any other kind goes through `prepare` first."""
+
+from __future__ import annotations
+
+import abc
+import dataclasses
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import tensorflow as tf
+
+from trainer import storage
+from trainer.config import Input
+from trainer.datasets.formats.decoded import DecodedSplit
+from trainer.datasets.formats.tfrecords import RecordSplit
+from trainer.datasets.samples import Part
+from trainer.datasets.split import FileSplit, Split
+from trainer.pipeline import decoded_batches, order, reading, transforms
+from trainer.pipeline.decoding import decode
+from trainer.pipeline.on_device import Batch
+from trainer.pipeline.order import Stream
+from trainer.pipeline.parallel import for_each_image, thread_count
+from trainer.pipeline.pixel_map import map_of
+from trainer.runtime import machine
+
+PADDING = -1
+"""The label of a row that only fills a batch."""
+Opener = Callable[[tf.Tensor], tuple[transforms.ReadWindow, tf.Tensor]]
+
+
+@dataclasses.dataclass
+class Reader(abc.ABC):
+    split: Any
+
+    @abc.abstractmethod
+    def training_batches(
+        self, stream: Stream, options: Input, size: int, rows: int, resize_on: str
+    ) -> tf.data.Dataset: ...
+
+    def in_order(self, start: int, stop: int, parallel: int = 1) -> tf.data.Dataset:
+        """The items that cover a stretch of the split once."""
+        return tf.data.Dataset.range(start, stop)
+
+    @abc.abstractmethod
+    def opener(self) -> Opener:
+        """From an item to its pixels and its label."""
+
+    def upcoming(self, stream: Stream, steps: int) -> list[Part]:
+        """What the next steps decode, in which to look for the cause of an error."""
+        return []
+
+    def files_at_once(self, options: Input) -> int:
+        if options.read_parallelism != "auto":
+            return options.read_parallelism
+        return 64 if storage.is_remote(self.split.folder) else max(machine.cpu_count(), 4)
+
+    def threads(self, options: Input) -> int:
+        return thread_count(options)
+
+
+class _PixelReader(Reader):
+    def training_batches(self, *arguments: Any) -> tf.data.Dataset:
+        return decoded_batches.training_batches(self.split, *arguments)
+
+    def opener(self) -> Opener:
+        pixels = map_of(self.split)
+        return lambda number: (partial(pixels.crop, number), tf.gather(pixels.labels, number))
+
+
+class _EncodedReader(Reader):
+    @abc.abstractmethod
+    def loader(self, boxes: bool = False) -> Callable[[tf.Tensor], reading.Sample]: ...
+
+    @abc.abstractmethod
+    def _training_items(self, stream: Stream, rows: int) -> tf.data.Dataset: ...
+
+    def training_batches(
+        self, stream: Stream, options: Input, size: int, rows: int, resize_on: str
+    ) -> tf.data.Dataset:
+        first_position, width = (
+            stream.first_step * stream.batch_size + stream.rows.start,
+            len(stream.rows),
+        )
+        shape = transforms.training_crop if resize_on == "device" else transforms.training_image
+        load = self.loader(options.crop_boxes)
+
+        def placed(number: tf.Tensor, items: tf.Tensor) -> Batch:
+            count = number * rows + tf.range(rows, dtype=tf.int64)
+            position = first_position + count // width * stream.batch_size + count % width
+            return {"item": items, "position": position}
+
+        def crop(one: Batch) -> Batch:
+            sample = load(one["item"])
+            image = shape(sample, one["position"], stream.seed, size, options)
+            return image | {"label": sample["label"]}
+
+        def crop_or_blank(one: Batch) -> Batch:
+            """A damaged image becomes padding, so that all the others keep their places."""
+            cropped = tf.data.Dataset.from_tensors(one).map(crop).ignore_errors()
+            blank = tf.data.Dataset.from_tensors(blank_rows(cropped.element_spec))
+            return cropped.concatenate(blank).take(1).get_single_element()
+
+        items = self._training_items(stream, rows).enumerate().map(placed)
+        transform = crop_or_blank if options.skip_damaged else crop
+        return for_each_image(items, transform, self.threads(options))
+
+    def opener(self) -> Opener:
+        load = self.loader()
+
+        def open_image(item: tf.Tensor) -> tuple[transforms.ReadWindow, tf.Tensor]:
+            sample = load(item)
+            return partial(decode, sample["encoded"]), sample["label"]
+
+        return open_image
+
+
+class _FileReader(_EncodedReader):
+    def loader(self, boxes: bool = False) -> Callable[[tf.Tensor], reading.Sample]:
+        return reading.file_loader(self.split)
+
+    def _training_items(self, stream: Stream, rows: int) -> tf.data.Dataset:
+        return order.file_steps(self.split, stream).rebatch(rows, drop_remainder=True)
+
+    def upcoming(self, stream: Stream, steps: int) -> list[Part]:
+        indices = order.file_order(self.split, stream).take(steps * len(stream.rows))
+        items = self.split.items_at(list(indices.as_numpy_iterator()))
+        return [Part(len(items), items)]
+
+    def threads(self, options: Input) -> int:
+        """Waiting for files takes more threads than decoding them does."""
+        waits = storage.is_remote(self.split.folder) or options.read_parallelism != "auto"
+        return max(thread_count(options), self.files_at_once(options) if waits else 1)
+
+
+class _RecordReader(_EncodedReader):
+    def loader(self, boxes: bool = False) -> Callable[[tf.Tensor], reading.Sample]:
+        return reading.record_loader(self.split, boxes and self.split.has_boxes)
+
+    def _training_items(self, stream: Stream, rows: int) -> tf.data.Dataset:
+        return order.record_batches(self.split, stream, rows)
+
+    def in_order(self, start: int, stop: int, parallel: int = 1) -> tf.data.Dataset:
+        line, shards = reading.ShardLine(self.split), len(self.split.counts)
+        return line.read(line.pieces(tf.range(shards, dtype=tf.int64), start, stop), parallel)
+
+    def upcoming(self, stream: Stream, steps: int) -> list[Part]:
+        parts, shards = [], list(self.split.parts())
+        for lane in order.lanes_of(self.split, stream):
+            epoch, done = divmod(stream.first_step, lane.steps_per_epoch)
+            numbers, first, end = lane.pieces(epoch, done * lane.width // lane.window * lane.window)
+            needed = tf.cumsum(end - first, exclusive=True) < steps * lane.width + 2 * lane.window
+            parts += [shards[number] for number in numbers[needed].numpy()]
+        return parts
+
+
+_READERS: dict[type[Split], Any] = {
+    FileSplit: _FileReader,
+    RecordSplit: _RecordReader,
+    DecodedSplit: _PixelReader,
+}
+
+
+def reader_of(split: Split) -> Reader:
+    return _READERS[type(split)](split)
+
+
+def blank_rows(like: dict[str, tf.TensorSpec]) -> Batch:
+    values = {"image": 128, "label": PADDING}
+    return {
+        key: tf.fill(spec.shape, tf.cast(values.get(key, 1), spec.dtype))
+        for key, spec in like.items()
+    }

@@ -1,0 +1,241 @@
+"""A run's steps, scores, time and money across all its launches, and the files that hold them."""
+
+from __future__ import annotations
+
+import contextlib
+import datetime
+import re
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TYPE_CHECKING, Any
+
+from trainer import storage
+from trainer.config import operative
+from trainer.errors import Stopped, TrainerError
+from trainer.records.document import Damaged
+from trainer.records.run import (
+    Epoch,
+    History,
+    Launch,
+    Progress,
+    RunDescription,
+    RunFolder,
+    Scores,
+    Summary,
+)
+from trainer.runs.checkpoints import Checkpoint, Checkpoints, Tensors, weights_sha256
+from trainer.runtime import machine
+from trainer.storage.lock import FolderLock
+
+if TYPE_CHECKING:
+    from trainer.training.plan import Plan
+    from trainer.training.step import LoopResult
+
+
+class Recorder:
+    """Owns the summary and the history. Every worker has one, and the chief's has a `writer`."""
+
+    def __init__(
+        self, plan: Plan, progress: Progress, launched_at: float, writer: RunWriter | None = None
+    ) -> None:
+        self.progress, self.writer = progress, writer
+        self._plan = plan
+        self._billed_until = launched_at
+        clock, price = progress.clock, plan.config.runtime.price_per_hour
+        if price is None:
+            clock.dollars = clock.train_dollars = None
+        elif clock.dollars is None:
+            clock.dollars = clock.billed_seconds * price / 3600
+            clock.train_dollars = clock.train_seconds * price / 3600
+
+    def add_loop(self, steps: int, result: LoopResult) -> None:
+        progress, clock = self.progress, self.progress.clock
+        progress.step += steps
+        progress.epoch_sums = (result.sums.astype(float) + progress.epoch_sums).tolist()
+        clock.train_images += steps * self._plan.layout.global_batch
+        clock.skipped_images += result.skipped_images
+        clock.train_seconds += result.seconds
+        clock.input_wait_seconds += result.input_wait_seconds
+        clock.train_dollars = self._charged(clock.train_dollars, result.seconds)
+        self._bill()
+        if self.writer:
+            self.writer.check()
+
+    @property
+    def evaluation_is_pending(self) -> bool:
+        """Whether an epoch has been trained to its end but not yet evaluated and recorded."""
+        step, history = self.progress.step, self.progress.history
+        last = history[-1] if history else None
+        if last and last.step == step:
+            # Only after `epochs` was lowered can a run end at an epoch that was not evaluated.
+            return last.validation is None and step >= self._plan.timeline.total_steps
+        return self._plan.timeline.ends_epoch(step)
+
+    def close_epoch(
+        self, validation: Scores | None, plain: Scores | None, rate: float, skipped_steps: int
+    ) -> Epoch:
+        self._bill()
+        progress = self.progress
+        epoch = Epoch(
+            epoch=self._plan.timeline.epoch_at(progress.step),
+            step=progress.step,
+            learning_rate=rate,
+            skipped_steps=skipped_steps,
+            train=Scores.of_sums(progress.epoch_sums),
+            validation=validation,
+            evaluation=self._plan.evaluation if validation else None,
+            plain_validation=plain,
+            **progress.clock.model_dump(),
+        )
+        if progress.history and progress.history[-1].step == epoch.step:
+            epoch.train = progress.history.pop().train
+        progress.history.append(epoch)
+        progress.epoch_sums = [0.0] * len(progress.epoch_sums)
+        if self.writer:
+            self.writer.history(progress.history)
+        return epoch
+
+    def summary(self, status: Any, skipped_steps: int) -> Summary:
+        self._bill()
+        plan, progress, clock = self._plan, self.progress, self.progress.clock
+        last, best = progress.last_evaluated, progress.best
+        scores, plain = (last.validation, last.plain_validation) if last else (None, None)
+        seconds = clock.train_seconds
+        return Summary(
+            status=status,
+            step=progress.step,
+            total_steps=plan.timeline.total_steps,
+            epoch=plan.timeline.epoch_at(progress.step),
+            top_1=scores.top_1 if scores else None,
+            top_5=scores.top_5 if scores else None,
+            eval_images=scores.images if scores else None,
+            evaluation=last.evaluation if last else None,
+            plain_top_1=plain.top_1 if plain else None,
+            plain_top_5=plain.top_5 if plain else None,
+            best_top_1=best.validation.top_1 if best and best.validation else None,
+            best_step=best.step if best else None,
+            images_per_second=clock.train_images / seconds if seconds else None,
+            input_wait_share=clock.input_wait_seconds / seconds if seconds else None,
+            train_seconds=seconds,
+            billed_seconds=clock.billed_seconds,
+            price_per_hour=plan.config.runtime.price_per_hour,
+            dollars=clock.dollars,
+            skipped_steps=skipped_steps,
+            skipped_images=clock.skipped_images,
+            batch_norm_images=plan.batch_norm_images,
+            notes=plan.notes,
+        )
+
+    def save(self, summary: Summary, read_tensors: Callable[[], Tensors], wait: bool) -> None:
+        if self.writer:
+            progress = self.progress.model_copy(deep=True)
+            self.writer.save(Checkpoint(progress, read_tensors()), summary)
+            if wait:
+                self.writer.wait()
+
+    def _bill(self) -> None:
+        now, clock = time.monotonic(), self.progress.clock
+        clock.billed_seconds += now - self._billed_until
+        clock.dollars = self._charged(clock.dollars, now - self._billed_until)
+        self._billed_until = now
+
+    def _charged(self, dollars: float | None, seconds: float) -> float | None:
+        price = self._plan.config.runtime.price_per_hour
+        return None if price is None else (dollars or 0) + price * seconds / 3600
+
+
+class RunWriter:
+    """Puts a recorder's records in the run folder, and checkpoints in the background."""
+
+    def __init__(
+        self, folder: RunFolder, checkpoints: Checkpoints, lock: FolderLock, plan: Plan
+    ) -> None:
+        self._folder, self._checkpoints, self._lock, self._plan = folder, checkpoints, lock, plan
+        self._saver = ThreadPoolExecutor(1)
+        self._saving: Future[None] | None = None
+
+    def begin(self, progress: Progress, summary: Summary, hardware: dict[str, object]) -> None:
+        plan, folder = self._plan, self._folder
+        earlier = RunDescription.read_if_present(folder.description)
+        launch = Launch(
+            started_at=datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
+            step=progress.step,
+            plan=plan.to_json(),
+            hardware=hardware,
+            versions=machine.library_versions(),
+        )
+        # First, so that a finished run that is being extended never looks finished.
+        summary.write(folder.summary)
+        storage.store_for(folder.config).write(
+            folder.config, operative.to_gin(plan.config).encode()
+        )
+        RunDescription(
+            settings=operative.to_json(plan.config),
+            data=plan.data,
+            launches=[*(earlier.launches if earlier else []), launch],
+        ).write(folder.description)
+        self.history(progress.history)
+
+    def history(self, epochs: list[Epoch]) -> None:
+        History(epochs=epochs).write(self._folder.history)
+
+    def check(self) -> None:
+        """Raises if the folder is another job's now, or if the last save has failed."""
+        self._lock.check()
+        if self._saving and self._saving.done():
+            self.wait()
+
+    def save(self, checkpoint: Checkpoint, summary: Summary) -> None:
+        """Returns at once, unless the last save is still going. `wait` raises what went wrong."""
+
+        def write() -> None:
+            self._checkpoints.save(checkpoint, self._plan.config.run.keep_checkpoints)
+            summary.weights_sha256 = weights_sha256(checkpoint.tensors)
+            summary.write(self._folder.summary)
+
+        self.wait()
+        self._lock.check()
+        self._saving = self._saver.submit(write)
+
+    def wait(self) -> None:
+        saving, self._saving = self._saving, None
+        if saving:
+            saving.result()
+
+    def settle(self) -> None:
+        """After a failure: lets a save that has begun finish."""
+        with contextlib.suppress(OSError, TrainerError):
+            self.wait()
+
+
+def stored_summary(folder: RunFolder) -> Summary | None:
+    try:
+        return Summary.read_if_present(folder.summary)
+    except Damaged:
+        return None  # The checkpoints hold all that it said.
+
+
+def record_failure(folder: RunFolder, error: BaseException) -> None:
+    """Marks the summary, which still describes the last checkpoint."""
+    with contextlib.suppress(OSError, TrainerError):
+        summary = Summary.read(folder.summary)
+        if summary.status == "running":
+            stopped = isinstance(error, Stopped)
+            summary.status, summary.error = ("stopped", None) if stopped else ("failed", str(error))
+            summary.write(folder.summary)
+
+
+def copy_run(folder: RunFolder, output_dir: str) -> None:
+    """The copy is a run folder with the last and the best checkpoint, and no logs."""
+    summary, store = Summary.read(folder.summary), storage.store_for(folder.path)
+    steps = (summary.step, summary.best_step or summary.step)
+    wanted = re.compile(
+        rf"checkpoint|ckpt-0*({'|'.join(map(str, steps))})\.(data-\d+-of-\d+|index|json)"
+    )
+    names = [entry.name for entry in store.entries(folder.checkpoints)]
+    # Markers come after their tensors in name order, and the summary comes last of all.
+    paths = [storage.join(folder.checkpoints, name) for name in names if wanted.fullmatch(name)]
+    for path in [*paths, folder.config, folder.description, folder.history, folder.summary]:
+        target = output_dir + path.removeprefix(folder.path)
+        storage.store_for(target).write(target, storage.read_bytes(path))

@@ -1,0 +1,83 @@
+"""Makes sure that a command continues the run it thinks it does."""
+
+from __future__ import annotations
+
+import logging
+import time
+from typing import Any
+
+from trainer import storage
+from trainer.config import Config, operative
+from trainer.errors import UsageError, some_of
+from trainer.records.run import DataDescription, History, RunDescription, RunFolder
+from trainer.runs.recorder import stored_summary
+from trainer.runtime.peers import Peers
+from trainer.storage import lock
+
+log = logging.getLogger(__name__)
+
+_SECONDS_FOR_A_FILE_TO_SHOW = 5
+
+
+def check_same_run(folder: RunFolder, config: Config, data: DataDescription) -> bool:
+    """Whether the folder holds this very run. Refuses another one, unless changes are allowed."""
+    stored = RunDescription.read_if_present(folder.description)
+    if stored is None:
+        if storage.store_for(folder.path).entries(folder.checkpoints):
+            raise UsageError(
+                f"{folder.path} has checkpoints but no run.json to say what they are. "
+                "Restore that file, or choose another --model_dir."
+            )
+        return False
+    before = {**operative.result_settings(stored.settings), **_data_facts(stored.data)}
+    now = {**operative.result_settings(operative.to_json(config)), **_data_facts(data)}
+    changes = "".join(
+        f"\n  {key}: was {before[key]!r}, now {now[key]!r}"
+        for key in now
+        if before[key] != now[key]
+    )
+    if changes and not config.run.allow_changes:
+        raise UsageError(
+            f"{folder.path} holds a run with other settings or data:{changes}\n"
+            "Choose another --model_dir, or pass --allow_changes to continue it with these."
+        )
+    if changes:
+        log.warning("Continuing the run with changes:%s", changes)
+    return not changes
+
+
+def _data_facts(data: DataDescription) -> dict[str, Any]:
+    return {
+        "data set classes": f"{len(data.classes)}: {some_of(data.classes)}",
+        "data set training images": data.train_images,
+        "data set validation images": data.validation_images,
+        "data set fingerprint": data.fingerprint,
+    }
+
+
+def check_nothing_was_lost(folder: RunFolder, leftover_steps: list[int]) -> None:
+    """For a folder with no checkpoint: refuses to start afresh over a run that had begun."""
+    summary, history = stored_summary(folder), History.read_if_present(folder.history)
+    if any(leftover_steps) or (summary and summary.step) or (history and history.epochs):
+        raise UsageError(
+            f"{folder.path} holds a run that had begun, but no whole checkpoint of it. Restore "
+            f"{folder.checkpoints} from a copy, or start again with another --model_dir."
+        )
+
+
+def check_folder_is_shared(folder: RunFolder, token: str, peers: Peers) -> None:
+    """Every worker must see the chief's lock, or it would not see the checkpoints either."""
+    if peers.cluster.size == 1:
+        return
+    chiefs_token = peers.exchange(token)[0]
+    deadline = time.monotonic() + _SECONDS_FOR_A_FILE_TO_SHOW
+    while not (seen := lock.holder(folder.path).get("token") == chiefs_token):
+        if time.monotonic() > deadline:
+            break
+        time.sleep(0.5)
+    sights = zip(peers.cluster.addresses, peers.exchange(seen), strict=True)
+    if blind := [address for address, sees in sights if not sees]:
+        raise UsageError(
+            f"The run folder of {some_of(blind)} is not the chief's, so the workers could not all "
+            "resume from it. Give them one --model_dir on shared storage, such as NFS or a bucket."
+        )

@@ -1,0 +1,44 @@
+"""Every use of TensorFlow's and Keras's private APIs. Check each when the version changes."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.compiler.tf2xla.python import xla
+from tensorflow.python.autograph.core import ag_ctx
+from tensorflow.python.distribute.collective_all_reduce_strategy import CollectiveAllReduceExtended
+from tensorflow.python.eager import context
+from tensorflow.python.lib.io import _pywrap_file_io
+
+optimization_barrier = xla.optimization_barrier
+
+
+def forward(model: Any, images: tf.Tensor, training: bool) -> tf.Tensor:
+    """With AutoGraph, which is off elsewhere: a user's layer may branch on a tensor in Python."""
+    with ag_ctx.ControlStatusCtx(ag_ctx.Status.ENABLED):
+        return model(images, training=training)
+
+
+def nested_layers(model: Any) -> list[Any]:
+    return list(model._flatten_layers())
+
+
+def has_started() -> bool:
+    return context.context()._context_handle is not None
+
+
+def turn_off_cluster_supervision() -> None:
+    context.context().configure_coordination_service(service_type="")
+    CollectiveAllReduceExtended._enable_check_health = False
+
+
+def accelerator_type(resolver: Any) -> str:
+    return str(resolver._cloud_tpu_client.accelerator_type())
+
+
+def read_range(path: str, start: int, length: int) -> bytes:
+    """GFile's own stream would fetch 512 kB at a time, whatever is asked for."""
+    stream = _pywrap_file_io.BufferedInputStream(path, length)
+    stream.seek(start)
+    return stream.read(length)

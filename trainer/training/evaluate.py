@@ -1,0 +1,72 @@
+"""`evaluate`, from start to end. TensorFlow is imported only after the preflight checks."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from trainer.config import Config
+from trainer.monitor import Monitor
+from trainer.runs.checkpoints import weights_sha256
+from trainer.runs.trained_model import TrainedModel
+from trainer.training import breakdown, preflight
+from trainer.training.plan import BatchLayout, evaluation_label, fitting
+from trainer.training.preflight import Job
+
+_STEPS_PER_LOOP = 4
+
+
+def evaluate(config: Config, monitor: Monitor | None = None) -> dict[str, Any]:
+    with preflight.for_evaluation(config, monitor or Monitor()) as (job, trained):
+        return score(job, trained)
+
+
+def score(job: Job, trained: TrainedModel) -> dict[str, Any]:
+    from trainer.models.footprint import footprints_of
+    from trainer.runtime.devices import open_devices
+    from trainer.training.evaluator import Evaluator
+    from trainer.training.failures import out_of_memory_explained
+    from trainer.training.state import ModelState
+
+    config, split = job.config, job.images.in_place("validation")
+    devices = open_devices(config, job.peers)
+    tensors, step = trained.load()
+    job.peers.require_same(
+        {"the weights": weights_sha256(tensors)[:12]}, "Give all the same model."
+    )
+    replicas = devices.choices.replicas
+    # No larger than the data needs, and unlike in training it need not divide evenly.
+    per_replica = -(-min(config.recipe.batch_size, split.images) // replicas)
+    if config.runtime.accumulation_steps != "auto":
+        per_replica = -(-per_replica // config.runtime.accumulation_steps)
+    size = max(config.input.image_size, config.input.eval_size)
+    footprint = footprints_of(config, len(trained.classes), [size])[size]
+    most = fitting(footprint, devices)
+    layout = BatchLayout(replicas, 1, min(job.peers.exchange(min(per_replica, most))))
+    with out_of_memory_explained(layout):
+        state = ModelState(config, devices, len(trained.classes))
+        state.write(tensors)
+        evaluator = Evaluator(config, devices, state, split, layout.replica_batch)
+        scores, plain = evaluator.run(job.monitor, _STEPS_PER_LOOP, job.stop.check)
+        job.images.check_unchanged()
+        if config.run.per_class_file or config.run.predictions_file:
+            parts = job.peers.exchange(evaluator.main.per_image(job.monitor, job.stop.check))
+            if job.peers.is_chief:
+                _write_breakdown(job, [breakdown.Prediction(*row) for p in parts for row in p])
+    return {
+        "top_1": scores.top_1,
+        "top_5": scores.top_5,
+        "loss": scores.loss,
+        "eval_images": scores.images,
+        "evaluation": evaluation_label(config),
+        "plain_top_1": plain.top_1 if plain else None,
+        "plain_top_5": plain.top_5 if plain else None,
+        "step": step,
+    }
+
+
+def _write_breakdown(job: Job, predictions: list[breakdown.Prediction]) -> None:
+    run, classes, split = job.config.run, job.images.classes, job.images.in_place("validation")
+    if run.per_class_file:
+        breakdown.write_per_class(run.per_class_file, predictions, classes)
+    if run.predictions_file:
+        breakdown.write_predictions(run.predictions_file, predictions, classes, split)

@@ -1,0 +1,147 @@
+"""Scores every validation image exactly once, on any number of replicas and workers."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+import tf_keras as keras
+from orbit.utils import loop_fns
+
+from trainer.config import Config, Input
+from trainer.datasets.split import Split
+from trainer.errors import TrainerError
+from trainer.monitor import Monitor
+from trainer.pipeline import batches, diagnosis
+from trainer.pipeline.on_device import Batch, normalise
+from trainer.pipeline.readers import PADDING
+from trainer.records.run import Scores
+from trainer.runtime.devices import Devices
+from trainer.tf_internals import forward
+from trainer.training import losses
+from trainer.training.failures import input_errors_named
+from trainer.training.plan import evaluation_label
+from trainer.training.state import ModelState
+from trainer.training.step import compiled
+
+
+def logits_of(model: keras.Model, images: tf.Tensor, options: Input) -> tf.Tensor:
+    images = normalise(images, options)
+    views = [images, tf.reverse(images, [2])] if options.eval_flip else [images]
+    logits = [tf.cast(forward(model, view, training=False), tf.float32) for view in views]
+    return tf.add_n(logits) / len(views)
+
+
+class Evaluator:
+    """Evaluates as the recipe says, and also plainly where the recipe says more."""
+
+    def __init__(
+        self, config: Config, devices: Devices, state: ModelState, split: Split, replica_batch: int
+    ) -> None:
+        self.main = Pass(config.input, devices, state.final_model, split, replica_batch)
+        self._passes = [self.main]
+        if evaluation_label(config):
+            plain = dataclasses.replace(config.input, eval_image_size=None, eval_flip=False)
+            self._passes.append(Pass(plain, devices, state.model, split, replica_batch))
+
+    def rehearse(self) -> None:
+        for one in self._passes:
+            one.rehearse()
+
+    def run(
+        self, monitor: Monitor, steps_per_loop: int, between_loops: Callable[[], None]
+    ) -> tuple[Scores, Scores | None]:
+        """`between_loops` may raise, to give the evaluation up."""
+        scores, *plain = (one.run(monitor, steps_per_loop, between_loops) for one in self._passes)
+        return scores, plain[0] if plain else None
+
+
+class Pass:
+    """One model on one view of the images."""
+
+    def __init__(
+        self, options: Input, devices: Devices, model: keras.Model, split: Split, replica_batch: int
+    ) -> None:
+        self._options, self._model, self._split = options, model, split
+        self._devices, self._strategy = devices, devices.strategy
+        self._replica_batch, self._hosts = replica_batch, 1
+        self._dataset = self._distributed(numbered=False)
+        host_batch = replica_batch * devices.choices.replicas // self._hosts
+        # All take as many steps as the host with the most images, and the others pad.
+        self._steps = math.ceil(math.ceil(split.images / self._hosts) / host_batch)
+        self._score = compiled(self._score_batch, devices)
+        self.loop = tf.function(loop_fns.create_tf_while_loop_fn_with_state(self._step))
+
+    def rehearse(self) -> None:
+        self._run(iter(self._dataset), 1)
+
+    def run(
+        self, monitor: Monitor, steps_per_loop: int, between_loops: Callable[[], None]
+    ) -> Scores:
+        iterator, sums = iter(self._dataset), np.zeros(losses.SUMS)
+        with monitor.task("Evaluating", self._steps) as update:
+            for done in range(0, self._steps, steps_per_loop):
+                between_loops()
+                update(done, "")
+                sums += self._run(iterator, min(steps_per_loop, self._steps - done))
+        scores = Scores.of_sums(sums.tolist())
+        if scores is None or scores.images != self._split.images:
+            raise TrainerError(
+                f"Evaluation saw {sums[-1]:,.0f} of {self._split.images:,} images. "
+                "Check that the data did not change during the run."
+            )
+        return scores
+
+    def per_image(self, monitor: Monitor, between_steps: Callable[[], None]) -> list[list[Any]]:
+        """This worker's images, each as the fields of a `breakdown.Prediction`."""
+        iterator = iter(self._distributed(numbered=True))
+        rows: list[tuple[Any, ...]] = []
+        predict = compiled(self._predict_batch, self._devices)
+
+        # A TPU's program is named after the function, and "<lambda>" is not a valid name.
+        @tf.function(autograph=False)
+        def step(iterator: Any) -> Any:
+            return self._strategy.run(predict, (next(iterator),))
+
+        with monitor.task("Listing predictions", self._steps) as update:
+            for done in range(self._steps):
+                between_steps()
+                update(done, "")
+                for columns in self._strategy.experimental_local_results(step(iterator)):
+                    rows += zip(*(column.numpy().tolist() for column in columns), strict=True)
+        return [list(row) for row in rows if row[1] != PADDING]
+
+    def _distributed(self, numbered: bool) -> Any:
+        def host_batches(host: int, hosts: int) -> tf.data.Dataset:
+            self._hosts = hosts
+            part = batches.share(self._split.images, host, hosts)
+            return batches.validation_batches(
+                self._split, part, self._options, self._replica_batch, numbered
+            )
+
+        return batches.distribute(self._strategy, host_batches)
+
+    def _run(self, iterator: Any, steps: int) -> np.ndarray:
+        with input_errors_named(lambda: diagnosis.fault_in_validation(self._split)):
+            return self.loop(iterator, tf.constant(steps), tf.zeros(losses.SUMS), tf.add).numpy()
+
+    @tf.autograph.experimental.do_not_convert
+    def _step(self, iterator: Any) -> tf.Tensor:
+        sums = self._strategy.run(self._score, (next(iterator),))
+        return self._strategy.reduce("SUM", sums, axis=None)
+
+    def _score_batch(self, batch: Batch) -> tf.Tensor:
+        logits = logits_of(self._model, batch["image"], self._options)
+        labels = batch["label"]
+        return losses.score_sums(logits, labels, losses.cross_entropy(logits, labels))
+
+    def _predict_batch(self, batch: Batch) -> tuple[tf.Tensor, ...]:
+        logits = logits_of(self._model, batch["image"], self._options)
+        best = tf.math.top_k(logits).indices[:, 0]
+        top_logit, probability = (tf.reduce_max(x, -1) for x in (logits, tf.nn.softmax(logits)))
+        rank = losses.rank_of(logits, batch["label"])
+        return batch["number"], batch["label"], best, rank, probability, top_logit

@@ -1,0 +1,63 @@
+"""Loss and accuracy, kept as sums so that they add up over replicas, workers and steps."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import tensorflow as tf
+
+from trainer.config import Recipe
+from trainer.pipeline.on_device import Augmented
+
+SUMS = 4
+"""Loss, top-1 hits, top-5 hits and images."""
+
+
+def training_losses(
+    recipe: Recipe, logits: tf.Tensor, labels: tf.Tensor, mixed: Augmented
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """Each image's loss, and the label of its larger share, by which accuracy is counted."""
+
+    def mix(of: Any) -> tf.Tensor:
+        own = of(labels)
+        if shares is None:
+            return own
+        return own + (shares if own.shape.rank == 1 else shares[:, None]) * (of(partners) - own)
+
+    _, partners, shares = mixed
+    shares = shares if shares is None else tf.where(labels >= 0, shares, 0.0)
+    if callable(recipe.loss):
+        targets = mix(lambda one: _targets(tf.maximum(one, 0), logits, recipe.label_smoothing))
+        losses = tf.where(labels >= 0, tf.cast(recipe.loss(logits, targets), tf.float32), 0.0)
+    else:  # It is linear in the targets, so the losses can be mixed in their place.
+        losses = mix(lambda one: cross_entropy(logits, one, recipe.label_smoothing))
+    return losses, labels if shares is None else tf.where(shares > 0.5, partners, labels)
+
+
+def _targets(labels: tf.Tensor, logits: tf.Tensor, smoothing: float) -> tf.Tensor:
+    classes = logits.shape[-1]
+    return tf.one_hot(labels, classes) * (1 - smoothing) + smoothing / classes
+
+
+def cross_entropy(logits: tf.Tensor, labels: tf.Tensor, smoothing: float = 0) -> tf.Tensor:
+    targets = _targets(labels, logits, smoothing)
+    return tf.where(labels >= 0, -tf.reduce_sum(targets * tf.nn.log_softmax(logits), -1), 0.0)
+
+
+def rank_of(logits: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
+    """How many classes beat the true one."""
+    classes = tf.range(logits.shape[-1])
+    is_label = classes == labels[:, None]
+    own = tf.reduce_sum(tf.where(is_label, logits, 0.0), -1, keepdims=True)
+    # Ties go to the lower class, as in argmax. tf.nn.in_top_k would count them all as correct.
+    beats = (own > logits) | ((own == logits) & (classes >= labels[:, None]))
+    rank = tf.reduce_sum(tf.cast(~beats, tf.int32), -1)
+    return tf.where(tf.math.is_nan(own[:, 0]), max(logits.shape[-1], 5), rank)
+
+
+def score_sums(logits: tf.Tensor, labels: tf.Tensor, losses: tf.Tensor) -> tf.Tensor:
+    """Rows of padding count for nothing."""
+    rank = rank_of(logits, labels)
+    columns = [losses, rank < 1, rank < 5, labels >= 0]
+    rows = tf.stack([tf.cast(column, tf.float32) for column in columns], -1)
+    return tf.reduce_sum(tf.where(labels[:, None] >= 0, rows, 0.0), 0)

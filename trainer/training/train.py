@@ -1,0 +1,342 @@
+"""The whole of training, top to bottom: check, plan, restore, rehearse, and then the loop.
+
+What needs TensorFlow is imported only after the preflight checks, so bad input is refused at once.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from trainer import storage
+from trainer.config import Config, operative
+from trainer.errors import Stopped
+from trainer.monitor import Monitor, Update, format_dollars
+from trainer.records.run import Epoch, Progress, RunFolder, Scores, Summary
+from trainer.runs import resuming
+from trainer.runs.callbacks import Callbacks
+from trainer.runs.checkpoints import Checkpoints, weights_sha256, with_average
+from trainer.runs.recorder import Recorder, RunWriter, copy_run, record_failure, stored_summary
+from trainer.runtime import health, machine
+from trainer.storage.lock import FolderLock
+from trainer.training import preflight
+from trainer.training.pacing import Pacer
+from trainer.training.plan import Plan, checkpoint_copies, layout_of
+from trainer.training.preflight import Job
+from trainer.training.timeline import Timeline, training_sizes
+
+if TYPE_CHECKING:
+    from trainer.runtime.devices import Devices
+    from trainer.training.evaluator import Evaluator
+    from trainer.training.feed import Feed
+    from trainer.training.state import TrainState
+    from trainer.training.step import TrainStep
+
+log = logging.getLogger(__name__)
+
+
+def train(
+    config: Config,
+    dry_run: bool = False,
+    monitor: Monitor | None = None,
+    callbacks: Sequence[Any] = (),
+) -> dict[str, Any]:
+    checked = preflight.for_training(config, dry_run, monitor or Monitor(), callbacks)
+    with checked as (job, folder, lock):
+        if dry_run:
+            return describe(job)
+        summary = stored_summary(folder) if job.same_run else None
+        finished = summary.to_json() if summary and summary.status == "completed" else None
+        result, signal = job.peers.exchange(finished)[0], None
+        if result:
+            log.info("The run in %s has already finished.", folder.path)
+        else:
+            result, signal = run(job, folder, lock)
+        output_dir = job.config.run.output_dir
+        if job.peers.is_chief and output_dir and output_dir != folder.path and not signal:
+            copy_run(folder, output_dir)
+    if signal:
+        raise Stopped(signal, result)
+    return result
+
+
+def describe(job: Job) -> dict[str, Any]:
+    from trainer.runtime.devices import Devices
+
+    config = job.config
+    devices = Devices(config.runtime, job.peers.cluster, config.model.cross_replica_batch_norm)
+    return {"format_version": Summary.VERSION, "status": "dry_run", **_plan(job, devices).to_json()}
+
+
+def run(job: Job, folder: RunFolder, lock: FolderLock) -> tuple[dict[str, Any], int | None]:
+    """Returns the summary, and the signal that stopped the run if one did."""
+    from trainer.runs.tensorboard import ProfilerWindow, TensorBoard, log_folder
+    from trainer.runtime.devices import open_devices
+    from trainer.training.evaluator import Evaluator
+    from trainer.training.failures import out_of_memory_explained
+    from trainer.training.feed import Feed
+    from trainer.training.state import TrainState
+    from trainer.training.step import TrainStep
+
+    config, peers, images = job.config, job.peers, job.images
+    devices = open_devices(config, peers)
+    plan = _plan(job, devices)
+    checks = list(health.host(devices.gpus, decoded=bool(plan.decoded_bytes)))
+    if peers.is_chief:
+        keep, copies = config.run.keep_checkpoints, checkpoint_copies(config.recipe)
+        checks.append(health.checkpoint_room(folder.path, plan.parameters, keep, copies))
+    health.enforce(checks)
+    peers.require_same(dataclasses.asdict(plan.layout), "Set Runtime.accumulation_steps.")
+
+    with out_of_memory_explained(layout := plan.layout):
+        state = TrainState(config, devices, len(images.classes))
+        checkpoints = Checkpoints(folder.checkpoints)
+        plan, progress = _restore(job, plan, state, folder, checkpoints)
+        step = TrainStep(config, devices, state, layout, plan.timeline)
+        feed = Feed(config, devices, images.splits["train"], layout)
+        evaluator = Evaluator(
+            config, devices, state, images.splits["validation"], layout.replica_batch
+        )
+        log.info("Compiling, and trying a training step, an evaluation batch and a save.")
+        for stage in reversed(stages := plan.stages_from(progress.step)):
+            step.rehearse(feed.noise(stage.image_size))
+        evaluator.rehearse()
+
+        writer, callbacks = None, Callbacks()
+        if peers.is_chief:
+            writer, logs = RunWriter(folder, checkpoints, lock, plan), log_folder(config, folder)
+            picture = (
+                None
+                if checkpoints.steps()
+                else feed.sample_picture(images.classes, stages[0].image_size)
+            )
+            board = TensorBoard(logs, config, lock.check, progress, picture)
+            profiler = ProfilerWindow(config.run.profile_steps, storage.join(logs, "train"))
+            callbacks = Callbacks([board, profiler, *job.callbacks])
+            peers.last_words = lambda error: record_failure(folder, error)
+        recorder = Recorder(plan, progress, job.launched_at, writer)
+        pacer = Pacer(config, plan.timeline, peers, job.stop)
+        loop = TrainingLoop(
+            plan,
+            state,
+            step,
+            feed,
+            evaluator,
+            recorder,
+            pacer,
+            job.monitor,
+            callbacks,
+            images.check_unchanged,
+        )
+
+        job.stop.defer()
+        try:
+            if writer:
+                writer.begin(progress, loop.summary("running"), devices.describe())
+            settings = operative.to_json(config)
+            callbacks.call(
+                "on_start", plan.to_json() | {"step": progress.step, "settings": settings}
+            )
+            loop.save("running", wait=True)
+            summary = loop.run()
+        except BaseException as error:
+            if writer:
+                writer.settle()
+                record_failure(folder, error)
+            failed = recorder.summary("failed", loop.skipped_steps)
+            callbacks.call("on_end", failed.to_json() | {"error": str(error)})
+            raise
+    callbacks.call("on_end", summary.to_json())
+    if callbacks.error:
+        raise callbacks.error
+    return peers.exchange(summary.to_json())[
+        0
+    ], pacer.signal if summary.status == "stopped" else None
+
+
+def _plan(job: Job, devices: Devices) -> Plan:
+    from trainer.models.footprint import footprints_of
+    from trainer.training import extensions
+
+    config, data = job.config, job.images.describe()
+    notes = extensions.examine(config, len(data.classes), job.same_run)
+    footprints = footprints_of(config, len(data.classes), training_sizes(config.input))
+    plan = Plan(
+        config,
+        devices.hardware,
+        devices.choices,
+        layout_of(config, devices, footprints[config.input.image_size]),
+        Timeline.of(config.recipe, data.train_images),
+        data,
+        footprints,
+        job.images.splits["train"].has_boxes,
+        job.images.mapped_bytes,
+        tuple(notes),
+    )
+    job.monitor.facts("Plan", plan.rows())
+    return plan
+
+
+def _restore(
+    job: Job, plan: Plan, state: TrainState, folder: RunFolder, checkpoints: Checkpoints
+) -> tuple[Plan, Progress]:
+    checkpoint = checkpoints.newest()
+    job.peers.require_same(
+        {
+            "the restored step": checkpoint and checkpoint.progress.step,
+            "the restored weights": checkpoint and weights_sha256(checkpoint.tensors)[:12],
+        },
+        "Check that all of them can read the whole run folder.",
+    )
+    if checkpoint is None:
+        resuming.check_nothing_was_lost(folder, checkpoints.steps(complete=False))
+        if job.start_from:
+            state.start_from(job.start_from.variables)
+            job.peers.require_same(
+                {"the first weights": weights_sha256(state.read())[:12]},
+                "Give all the same --weights.",
+            )
+        return plan, Progress(steps_per_epoch=plan.timeline.steps_per_epoch)
+    state.write(with_average(checkpoint.tensors, wanted=bool(job.config.recipe.ema_decay)))
+    progress = checkpoint.progress
+    timeline = plan.timeline.continuing(progress.step, progress.origin, progress.steps_per_epoch)
+    progress.origin, progress.steps_per_epoch = timeline.origin, timeline.steps_per_epoch
+    log.info("Resuming from step %d of %d.", progress.step, timeline.total_steps)
+    return dataclasses.replace(plan, timeline=timeline), progress
+
+
+@dataclasses.dataclass
+class TrainingLoop:
+    """Train a little, evaluate, save, and stop when asked."""
+
+    plan: Plan
+    state: TrainState
+    train_step: TrainStep
+    feed: Feed
+    evaluator: Evaluator
+    recorder: Recorder
+    pacer: Pacer
+    monitor: Monitor
+    callbacks: Callbacks
+    check_data: Callable[[], None] = lambda: None
+    """Raises if what was read may not have been the data set, which no checkpoint must keep."""
+    skipped_steps: int = dataclasses.field(init=False)
+
+    def __post_init__(self) -> None:
+        self._count_skipped_steps()
+
+    @property
+    def step(self) -> int:
+        return self.recorder.progress.step
+
+    def run(self) -> Summary:
+        """Ends with a checkpoint, whether the run is complete or was stopped."""
+        timeline, pacer, recorder = self.plan.timeline, self.pacer, self.recorder
+        first_step, stage_end, batches = self.step, self.step, None
+        with self.monitor.task("Training", timeline.total_steps, self.step) as update:
+            while True:
+                ended_epoch = recorder.evaluation_is_pending and self._end_epoch()
+                pacer.sync(self.callbacks.stop_reason)
+                complete = self.step >= timeline.total_steps and not recorder.evaluation_is_pending
+                if complete or pacer.signal or pacer.stop_reason:
+                    break
+                if ended_epoch or (self.step > first_step and pacer.save_is_due(self.step)):
+                    self.save("running")
+                if self.step == stage_end:
+                    stage = self.plan.stages_from(self.step)[0]
+                    stage_end, batches = stage.steps.stop, None  # Frees the old buffers first.
+                    batches = self.feed.start(self.step - timeline.origin, stage.image_size)
+                self._train(batches, min(pacer.next_loop(self.step), stage_end - self.step), update)
+        if error := self.callbacks.error:
+            self.save("running", wait=True)
+            raise error
+        return self.save("completed" if complete else "stopped", wait=True)
+
+    def save(self, status: str, wait: bool = False) -> Summary:
+        self.check_data()
+        self.callbacks.call("on_save", self.step)
+        summary = self.summary(status)
+        self.recorder.save(summary, self.state.read, wait)
+        self.pacer.saved()
+        return summary
+
+    def summary(self, status: str) -> Summary:
+        summary = self.recorder.summary(status, self.skipped_steps)
+        summary.stop_reason = self.pacer.stop_reason if status == "stopped" else None
+        return summary
+
+    def _train(self, batches: object, steps: int, update: Update) -> None:
+        timeline, scaler = self.plan.timeline, self.state.loss_scaler
+        with self.feed.errors_named(self.step - timeline.origin, steps):
+            result = self.train_step.run(batches, steps)
+        self._count_skipped_steps()
+        self.recorder.add_loop(steps, result)
+        self.pacer.measured(steps, result.seconds)
+        scores = Scores.of_sums(result.sums.tolist())
+        epoch = timeline.epoch_at(self.step)
+        speed = steps * self.plan.layout.global_batch / result.seconds
+        loss = f", loss {scores.loss:.3f}" if scores else ""
+        update(self.step, f"epoch {epoch:.2f}{loss}, {speed:,.1f} images/s")
+        metrics = {
+            **(scores.model_dump(exclude={"images"}) if scores else {}),
+            "epoch": epoch,
+            "learning_rate": self._last_rate(),
+            "loss_scale": self.state.value(scaler.scale) if scaler.scales_loss else 1,
+            "skipped_steps": self.skipped_steps,
+            "images_per_second": speed,
+            "input_wait_share": result.input_wait_seconds / result.seconds,
+            "host_memory_gib": machine.memory_in_use() / machine.GIB,
+            "dollars": self.recorder.progress.clock.dollars,
+        }
+        known = {name: float(value) for name, value in metrics.items() if value is not None}
+        self.callbacks.call("on_steps", self.step, known)
+
+    def _end_epoch(self) -> bool:
+        """False if a signal cut the evaluation short; the next launch then makes it."""
+        scores = plain = None
+        if self.pacer.evaluation_is_due(self.step):
+            self.pacer.sync()  # So that all workers evaluate in loops of one length.
+            per_loop = self.pacer.steps_per_loop * self.plan.layout.accumulation_steps
+            try:
+                scores, plain = self.evaluator.run(self.monitor, per_loop, self._stop_on_a_signal)
+            except Stopped:
+                if not self.pacer.signal:
+                    raise
+                return False
+        epoch = self.recorder.close_epoch(scores, plain, self._last_rate(), self.skipped_steps)
+        log.info(_epoch_line(epoch, self.plan.config.recipe.epochs))
+        self.callbacks.call("on_epoch", epoch.to_json())
+        return True
+
+    def _stop_on_a_signal(self) -> None:
+        self.pacer.sync()
+        if self.pacer.signal:
+            raise Stopped(self.pacer.signal)
+
+    def _last_rate(self) -> float:
+        from trainer.training.schedule import learning_rate
+
+        return float(learning_rate(self.plan.timeline, self.step - 1))
+
+    def _count_skipped_steps(self) -> None:
+        self.skipped_steps = int(self.state.value(self.state.loss_scaler.skipped_steps))
+
+
+def _epoch_line(epoch: Epoch, epochs: float) -> str:
+    def describe(name: str, scores: Scores) -> str:
+        loss = "not finite" if scores.loss is None else f"{scores.loss:.3f}"
+        return f"{name} loss {loss}, top-1 {scores.top_1:.1%}, top-5 {scores.top_5:.1%}"
+
+    parts = [f"Epoch {epoch.epoch:.4g}/{epochs:g}"]
+    parts += [
+        describe(n, s) for n, s in (("train", epoch.train), ("validation", epoch.validation)) if s
+    ]
+    if epoch.plain_validation:
+        parts[-1] += f" ({epoch.evaluation}); plain top-1 {epoch.plain_validation.top_1:.1%}"
+    if epoch.skipped_images:
+        parts.append(f"{epoch.skipped_images:,} damaged images skipped so far")
+    if epoch.dollars is not None:
+        parts.append(format_dollars(epoch.dollars))
+    return " | ".join(parts)
