@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+_UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _NOT_THE_USERS = {"trainer", "gin", "tensorflow", "tf_keras", *sys.stdlib_module_names}
 
 
@@ -26,6 +27,16 @@ class UsageError(TrainerError):
     exit_code = 2
 
 
+class LayoutError(UsageError):
+    """It is not plain from the files which images and labels are meant."""
+
+    def __str__(self) -> str:
+        return (
+            f"{super().__str__()} To say outright how the data is read, set Input.train_path, "
+            "Input.validation_path, Input.class_list, Input.image_column or Input.label_column."
+        )
+
+
 class OutOfMemory(TrainerError):
     """The batch does not fit on the device."""
 
@@ -33,7 +44,7 @@ class OutOfMemory(TrainerError):
 
 
 class WorkerLost(TrainerError):
-    """Another worker died, fell silent or never came. A new start may well succeed."""
+    """This worker or another hung, died or never came. A new start may well succeed."""
 
 
 class Stopped(TrainerError):
@@ -56,9 +67,14 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     return f" Did you mean {by_lower_case[nearest[0]]}?" if nearest else ""
 
 
+def printable(text: str, keep: str = "") -> str:
+    """With escapes for what a terminal would obey, and for bytes that are no text."""
+    return _UNPRINTABLE.sub(lambda c: c[0] if c[0] in keep else ascii(c[0])[1:-1], text)
+
+
 def some_of(names: Iterable[object], limit: int = 5) -> str:
     """A list short enough for a message."""
-    listed = [str(name) for name in names]
+    listed = [printable(str(name)) for name in names]
     more = f" and {len(listed) - limit:,} more" if len(listed) > limit else ""
     return ", ".join(listed[:limit]) + more
 

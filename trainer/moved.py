@@ -22,6 +22,7 @@ MOVED = {
     "datasets.classes": "datasets.labels.classes",
     "datasets.devkit": "datasets.labels.devkit",
     "datasets.folders": "datasets.formats.folders",
+    "datasets.formats.archives:WebDataset": "datasets.formats.webdataset:WebDataset",
     "datasets.image_set:BOX_KEYS": "datasets.tfrecord:BOX_KEYS",
     "datasets.image_set:CLASSIC_KEYS": "datasets.tfrecord:CLASSIC_KEYS",
     "datasets.image_set:FileSplit": "datasets.split:FileSplit",
@@ -41,6 +42,7 @@ MOVED = {
     "datasets.samples:items_of": "moved:items_of",
     "datasets.samples:parts_of": "moved:parts_of",
     "datasets.shards": "datasets.formats.tfrecords",
+    "datasets.source:SPLIT_FOLDERS": "moved:SPLIT_FOLDERS",
     "datasets.tfds": "datasets.formats.tfds",
     "models.tracing:forward": "tf_internals:forward",
     "pipeline.batches:PADDING": "pipeline.readers:PADDING",
@@ -142,6 +144,11 @@ class _Loader:
 
 
 # What follows takes the released arguments to code that now has another shape.
+
+SPLIT_FOLDERS = {
+    "train": ("train", "training", "ilsvrc2012_img_train"),
+    "validation": ("val", "valid", "validation", "ilsvrc2012_img_val"),
+}
 
 
 def load_builder(reference: Any, origin: str, imports: Any, bindings: Any) -> Any:

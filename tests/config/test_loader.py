@@ -71,6 +71,14 @@ def test_saved_on_windows(tmp_path, encode):
         ),
         ("Input.randaugment = 9", "Input.randaugment. docs/configuration.md lists them all."),
         ("Recipe.warmup = 9", "Did you mean Recipe.warmup_epochs?"),
+        ("Recipe.epochs = 1e308", "Recipe.epochs = 1e+308 is beyond the limits"),
+        pytest.param("Recipe.epochs = " + "[" * 5000, "my.gin nests brackets", id="brackets"),
+        pytest.param(
+            "".join(f"A{n} = [%A{n + 1}, %A{n + 1}]\n" for n in range(40))
+            + "A40 = 1\nRun.callbacks = %A0",
+            "used 10,000 times",
+            id="macros",
+        ),
         ("batch_size = 4", "Did you mean Recipe.batch_size?"),
         ("A = %A\nRecipe.epochs = %A", "defined by itself"),
         ("Recipe.batch_size = '64'", "Write Recipe.batch_size = 64."),
@@ -101,6 +109,13 @@ def test_saved_on_windows(tmp_path, encode):
 def test_one_clear_message(tmp_path, text, message):
     with pytest.raises(UsageError, match=re.escape(message)):
         from_text(tmp_path, text)
+
+
+def test_a_long_chain_of_includes_is_refused(tmp_path):
+    for number in range(1500):
+        (tmp_path / f"{number}.gin").write_text(f"include '{number + 1}.gin'")
+    with pytest.raises(UsageError, match="/0.gin includes files more than 50 deep"):
+        load_config([tmp_path / "0.gin"])
 
 
 def test_the_command_line_accepts_what_a_shell_leaves():

@@ -125,8 +125,12 @@ def test_damage_is_named_by_verify_by_prepare_and_at_launch(folders, tmp_path, n
     assert name in problems(tmp_path / "out")[0]
     with pytest.raises(UsageError, match=name):
         runs.train(tmp_path / "out", tmp_path / "run")
-    with pytest.raises(UsageError, match=name if path.exists() or "." in name[:-5] else "holds"):
+    if name == "manifest.json":
+        with pytest.raises(UsageError, match=name if path.exists() else "holds"):
+            prepared(folders, tmp_path / "out", decoded=True)
+    else:
         prepared(folders, tmp_path / "out", decoded=True)
+        assert problems(tmp_path / "out") == []
 
 
 def test_only_a_copy_is_read_whole_at_launch_and_only_once(folders, tmp_path, monkeypatch):

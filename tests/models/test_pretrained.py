@@ -1,5 +1,6 @@
 import json
 import pickle
+import types
 
 import huggingface_hub
 import ml_dtypes
@@ -129,3 +130,52 @@ def test_only_a_name_goes_to_hugging_face_and_only_for_safetensors(tmp_path, ten
     save_file(tensors, tmp_path / "model.safetensors")
     assert pretrained.load("timm/resnet18.a1_in1k").name == "resnet18"
     assert asked[-1] == ("timm/resnet18.a1_in1k", ["model.safetensors", "config.json"])
+
+
+@pytest.mark.parametrize(
+    "card",
+    [
+        {"architecture": "resnet18", "mean": [0.5] * 3, "labels": ["z", "y", "x"]},
+        {"pretrained_cfg": {"mean": [0.5] * 3, "label_names": ["z", "y", "x"]}},
+        {"pretrained_cfg": {"mean": [0.5] * 3}, "label_names": {"2": "x", "0": "z", "1": "y"}},
+    ],
+)
+def test_timms_descriptions_are_read_as_timm_reads_them(tmp_path, tensors, card):
+    head = {"fc.weight": tensors["fc.weight"][:3], "fc.bias": tensors["fc.bias"][:3]}
+    save_file(tensors | head, tmp_path / "model.safetensors")
+    (tmp_path / "config.json").write_text(json.dumps(card | {"model_args": {"drop_rate": 0.1}}))
+    found = pretrained.load(str(tmp_path))
+    assert (found.classes, found.settings["Input.mean"]) == (["z", "y", "x"], [0.5] * 3)
+    (tmp_path / "config.json").write_text(json.dumps(card | {"model_args": {"act_layer": "silu"}}))
+    with pytest.raises(UsageError, match="act_layer = 'silu'"):
+        pretrained.load(str(tmp_path))
+
+
+def test_the_hubs_revisions_limits_and_gates(tmp_path, tensors, monkeypatch, caplog):
+    def failure(status, kind=OSError):
+        error = kind.__new__(kind)
+        error.response = types.SimpleNamespace(status_code=status)
+        return error
+
+    def snapshot_download(name, allow_patterns, revision=None):
+        asked.append((name, revision))
+        if failures:
+            raise failures.pop()
+        return str(tmp_path)
+
+    asked, failures = [], [failure(429)] * 2
+    save_file(tensors, tmp_path / "model.safetensors")
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot_download)
+    monkeypatch.setattr(pretrained.time, "sleep", lambda _: None)
+    assert pretrained.load("hf_hub:timm/resnet18.a1_in1k@v2").name == "resnet18"
+    assert asked == [("timm/resnet18.a1_in1k", "v2")] * 3
+    assert "without a config.json" in caplog.text
+    gated = failure(403, huggingface_hub.errors.GatedRepoError)
+    for errors, message in (
+        ([], "not a plain"),
+        ([gated], "Ask for access"),
+        ([failure(429)] * 4, "429"),
+    ):
+        failures[:] = errors
+        with pytest.raises(UsageError, match=message):
+            pretrained.load("timm/resnetaa18.in1k")

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 import trainer
 from trainer.cli.arguments import SETTING_OF_FLAG
 from trainer.cli.display import as_text
+from trainer.errors import printable
 from trainer.monitor import Monitor, format_bytes, format_dollars, format_duration
 from trainer.runtime import platforms
 
@@ -96,8 +97,11 @@ def predict(arguments: Namespace, monitor: Monitor) -> Outcome:
     result = predict(config, arguments.images, arguments.top, monitor)
     lines = []
     for prediction in result["predictions"]:
-        lines.append(prediction["file"])
-        lines += [f"  {guess['probability']:6.1%}  {guess['name']}" for guess in prediction["top"]]
+        lines.append(printable(prediction["file"]))
+        lines += [
+            f"  {guess['probability']:6.1%}  {printable(guess['name'])}"
+            for guess in prediction["top"]
+        ]
     lines += [f"Problem: {problem}" for problem in result["problems"]]
     return Outcome(result, "\n".join(lines), 2 if result["problems"] else 0)
 
@@ -141,8 +145,9 @@ def verify(arguments: Namespace, monitor: Monitor) -> Outcome:
         if len(counts) > _CLASSES_LISTED:
             each = f"{min(counts.values()):,} to {max(counts.values()):,} a class; --json lists all"
         else:
-            each = ", ".join(f"{name} {count:,}" for name, count in counts.items())
+            each = ", ".join(f"{printable(name)} {count:,}" for name, count in counts.items())
         lines += [f"{name}: {split['images']:,} images ({each})"] if counts else []
+    lines += [f"Labels from {result['labels_from']}"] if result["labels_from"] else []
     lines += [f"Warning: {warning}" for warning in result["warnings"]]
     lines += [f"Problem: {problem}" for problem in result["problems"]] or ["No problems found."]
     return Outcome(result, "\n".join(lines), 2 if result["problems"] else 0)

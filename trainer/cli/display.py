@@ -6,10 +6,35 @@ import logging
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TextIO
 
-from trainer.errors import TrainerError
+from trainer.errors import TrainerError, printable
 from trainer.monitor import Monitor, Update
+
+
+class Unfailing:
+    """A stream whose reader may go away, as a closed terminal or a killed `tee` does."""
+
+    def __init__(self, stream: TextIO, lost: tuple[int, ...] | None = None) -> None:
+        """Only the error numbers in `lost` are passed over, if it is given."""
+        self._stream, self._lost = stream, lost
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        self._try(self._stream.write, text)
+        return len(text)
+
+    def flush(self) -> None:
+        self._try(self._stream.flush)
+
+    def _try(self, action: Callable[..., Any], *arguments: str) -> None:
+        try:
+            action(*arguments)
+        except OSError as error:
+            if self._lost and error.errno not in self._lost:
+                raise
 
 
 class Display(Monitor, logging.Handler):
@@ -20,10 +45,11 @@ class Display(Monitor, logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         prefix = {logging.WARNING: "Warning: ", logging.ERROR: "Error: "}.get(record.levelno, "")
+        text = prefix + printable(self.format(record), keep="\n")
         if self._bars:
-            self._bars.console.print(prefix + self.format(record), markup=False, highlight=False)
+            self._bars.console.print(text, markup=False, highlight=False)
         else:
-            print(prefix + self.format(record), file=sys.stderr, flush=True)
+            print(text, file=sys.stderr, flush=True)
 
     def abort(self, error: TrainerError) -> None:
         if self._bars:

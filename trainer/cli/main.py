@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import json
 import logging
 import os
 import sys
 from collections.abc import Sequence
-from typing import NoReturn, TextIO
+from typing import NoReturn, TextIO, cast
 
 from trainer.cli import arguments, commands
-from trainer.cli.display import Display
-from trainer.errors import Stopped, TrainerError
+from trainer.cli.display import Display, Unfailing
+from trainer.errors import Stopped, TrainerError, printable
 from trainer.runtime import platforms, process
 from trainer.runtime.signals import watch_signals
 
 log = logging.getLogger("trainer")
 
+_NO_READER = (errno.EPIPE, errno.EIO)
 _TAKE_ACCELERATORS = ("train", "evaluate", "serve_tpu")
 
 
@@ -36,9 +38,11 @@ def run() -> NoReturn:
     elif os.environ.get("TF_CPP_MIN_LOG_LEVEL", "3") == "3":
         process.filter_native_logs()
     # Whatever a library prints, even from native code, stays out of the result.
-    results = os.fdopen(os.dup(1), "w", errors="backslashreplace")
+    results = cast(
+        TextIO, Unfailing(os.fdopen(os.dup(1), "w", errors="backslashreplace"), _NO_READER)
+    )
     os.dup2(2, 1)
-    sys.stdout = results
+    sys.stdout, sys.stderr = results, cast(TextIO, Unfailing(sys.stderr))
     with watch_signals() as stop:
         stop.when_stuck.append(
             lambda error: _exit(_report(error, results, "--json" in words), results)
@@ -61,8 +65,8 @@ def main(words: Sequence[str]) -> int:
         ):
             process.prepare_process()
             outcome = getattr(commands, parsed.command)(parsed, display)
-        if text := json.dumps(outcome.result) if as_json else outcome.text:
-            print(text, file=out)
+        if text := json.dumps(outcome.result) if as_json else printable(outcome.text, keep="\n"):
+            print(text, file=out, flush=True)
         return outcome.exit_code
     except SystemExit as request:  # --help and --version
         return int(request.code or 0)

@@ -9,6 +9,7 @@ from typing import Any
 
 from trainer.config import user_code, validation
 from trainer.config.parsing import (
+    MAX_DEPTH,
     Binding,
     Import,
     Macro,
@@ -21,6 +22,7 @@ from trainer.config.settings import Config, build
 from trainer.errors import UsageError, suggest
 from trainer.storage.shipped import DATA_DIR
 
+_MAX_MACRO_USES = 10_000
 _BUILT_IN_MACROS = {"DEMO_DATA": str(DATA_DIR / "fashion_mnist")}
 
 
@@ -72,7 +74,7 @@ def _expand_macros(bindings: list[Binding]) -> dict[str, Binding]:
     """The last binding of each key. As in gin, a macro's last definition holds everywhere."""
     definitions = {binding.key: binding for binding in bindings if binding.is_macro}
     macros = _BUILT_IN_MACROS | {name: binding.value for name, binding in definitions.items()}
-    used: set[str] = set()
+    used, uses = set[str](), itertools.count()
 
     def expand(value: Any, origin: str, open_macros: tuple[str, ...] = ()) -> Any:
         if isinstance(value, list | tuple):
@@ -89,6 +91,11 @@ def _expand_macros(bindings: list[Binding]) -> dict[str, Binding]:
             )
         if value.name in open_macros:
             raise UsageError(f"{origin}: %{value.name} is defined by itself. Give it a value.")
+        if len(open_macros) > MAX_DEPTH or next(uses) > _MAX_MACRO_USES:
+            raise UsageError(
+                f"{origin}: macros may be {MAX_DEPTH} deep and used {_MAX_MACRO_USES:,} times. "
+                f"Write out %{value.name}."
+            )
         used.add(value.name)
         return expand(macros[value.name], origin, (*open_macros, value.name))
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import importlib.util  # noqa: F401  gin 0.5.0 uses it without importing it.
+import itertools
 import posixpath
 import re
 import tokenize
@@ -18,6 +19,9 @@ from trainer.storage.shipped import GIN_DIR
 from trainer.storage.text import read_text
 
 _COMMAND_LINE = "--gin_param"
+_MAX_BYTES, _MAX_STATEMENTS = 1 << 20, 10_000
+MAX_DEPTH = 50
+"""Of brackets, of includes and of macros."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,14 +69,30 @@ class _KeepNames(config_parser.ParserDelegate):
 
 def parse_file(name: str, including: tuple[str, ...] = ()) -> Iterator[Statement]:
     path = _find(name, including)
+    if len(including) > MAX_DEPTH:
+        raise UsageError(f"{including[0]} includes files more than {MAX_DEPTH} deep. Join some.")
     try:
+        if storage.store_for(path).stat(path).size > _MAX_BYTES:
+            raise UsageError(f"{path} is larger than the 1 MiB that a gin file may have.")
         text = read_text(path)
     except OSError as error:
         raise UsageError(f"Cannot read the gin file {path}: {error.strerror}.") from None
-    yield from _parse(text, path, (*including, path))
+    _check_nesting(text, path)
+    for count, statement in enumerate(_parse(text, path, (*including, path))):
+        if count > _MAX_STATEMENTS:
+            raise UsageError(f"{path} has over {_MAX_STATEMENTS:,} bindings with its includes.")
+        yield statement
+
+
+def _check_nesting(text: str, source: str) -> None:
+    code = re.sub(r"'[^'\n]*'|\"[^\"\n]*\"|#.*", "", text)
+    steps = (1 if bracket in "([{" else -1 for bracket in re.findall(r"[][(){}]", code))
+    if max(itertools.accumulate(steps), default=0) > MAX_DEPTH:
+        raise UsageError(f"{source} nests brackets more than {MAX_DEPTH} deep. Correct it.")
 
 
 def parse_binding(text: str) -> Iterator[Statement]:
+    _check_nesting(text, _COMMAND_LINE)
     # A shell strips quotes, so on the command line the obvious meaning is accepted.
     if not _parses(text):
         text = "\n".join(_respelt(line) or line for line in text.splitlines())
@@ -104,7 +124,14 @@ def _parse(text: str, source: str, including: tuple[str, ...]) -> Iterator[State
 
     try:
         statements = _statements(text)
-    except (SyntaxError, tokenize.TokenError, ValueError, TypeError) as error:
+    except (
+        SyntaxError,
+        tokenize.TokenError,
+        ValueError,
+        TypeError,
+        RecursionError,
+        MemoryError,
+    ) as error:
         lines = text.split("\n")
         number = min(getattr(error, "lineno", None) or len(lines), len(lines))
         line = lines[number - 1].strip()
@@ -134,7 +161,7 @@ def _statements(text: str) -> list[Any]:
 def _parses(text: str) -> bool:
     try:
         _statements(text)
-    except (SyntaxError, tokenize.TokenError, ValueError, TypeError):
+    except (SyntaxError, tokenize.TokenError, ValueError, TypeError, RecursionError, MemoryError):
         return False
     return True
 

@@ -148,6 +148,14 @@ class Input:
     prefetch: Count | Auto = "auto"
     antialias: bool = False
     augment: Code | None = None
+    train_path: Path | None = None
+    validation_path: Path | None = None
+    class_list: Path | None = None
+    image_column: Path | Count | None = None
+    label_column: Path | Count | None = None
+    class_depth: Count = 1
+    upright: bool = False
+    max_damaged_share: Share = 0.1
 
     @property
     def eval_size(self) -> int:
@@ -192,6 +200,7 @@ class Runtime:
     tpu_project: Path | None = None
     price_per_hour: NotNegative | None = None
     resize_by: Literal["gather", "matmul"] | Auto = "auto"
+    stall_timeout_seconds: Positive | None = 1800
 
     @model_validator(mode="after")
     def _check(self) -> Self:

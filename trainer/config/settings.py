@@ -22,6 +22,8 @@ from trainer.config.sections import (
 from trainer.config.validation import KEYS, frozen, unknown_setting, wrong_value
 from trainer.errors import UsageError, suggest
 
+_SMALLEST, _LARGEST = 1e-30, 2**31
+
 
 @dataclasses.dataclass(frozen=True)
 class Config:
@@ -76,6 +78,17 @@ def build(settings: Mapping[str, Any], origins: Mapping[str, str] | None = None)
             key = f"{name}.{first['loc'][0]}"
             origin = f"{origins[key]}: " if origins and key in origins else ""
             raise UsageError(origin + wrong_value(key, settings[key])) from None
+    for key, value in settings.items():
+        numbers = [
+            n
+            for n in (value if isinstance(value, list | tuple) else [value])
+            if isinstance(n, int | float)
+        ]
+        if any(n and not _SMALLEST <= abs(n) <= _LARGEST for n in numbers):
+            raise UsageError(
+                f"{key} = {value!r} is beyond the limits. A number is 0, or from {_SMALLEST:g} to "
+                f"{_LARGEST:,}."
+            )
     usual_size, smallest_size = image_sizes(sections["model"])
     if "Input.image_size" not in settings:
         sections["input"] = dataclasses.replace(sections["input"], image_size=usual_size)

@@ -15,7 +15,7 @@ from trainer import storage
 
 log = logging.getLogger(__name__)
 
-_VERSION = 2
+_VERSION = 3
 
 
 def cache_folder() -> str:

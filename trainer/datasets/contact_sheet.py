@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 
 from trainer.datasets.labels.classes import readable_name
+from trainer.errors import printable
 
 _COLUMNS = 8
 _TILE = 128
@@ -26,7 +27,7 @@ def draw(labelled: Sequence[tuple[Image.Image, str]], title: str = "") -> Image.
         row, column = divmod(place, _COLUMNS)
         x, y = _GAP + column * (_TILE + _GAP), top + _GAP + row * (_TILE + _CAPTION + _GAP)
         sheet.paste(ImageOps.fit(picture, (_TILE, _TILE)), (x, y))
-        caption = readable_name(name).encode(errors="replace").decode()
+        caption = printable(readable_name(name))[:100]
         while pen.textlength(caption, font=font) > _TILE:
             caption = caption[:-2] + "…"
         pen.text((x, y + _TILE + 2), caption, fill="black", font=font)

@@ -2,53 +2,103 @@
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
 import functools
 import logging
 import posixpath
 import shlex
 from collections.abc import Sequence
+from typing import Any
 
 from trainer import storage
-from trainer.datasets import listing
-from trainer.datasets.formats.archives import OfficialArchives, WebDataset
+from trainer.config import Input
+from trainer.datasets import listing, sanity
+from trainer.datasets.formats.archives import OfficialArchives
 from trainer.datasets.formats.decoded import DecodedPixels
 from trainer.datasets.formats.folders import ImageFolders
+from trainer.datasets.formats.lists import ImageLists
 from trainer.datasets.formats.parquet import ParquetFiles
 from trainer.datasets.formats.tfds import TfdsShards
 from trainer.datasets.formats.tfrecords import ClassicShards
+from trainer.datasets.formats.webdataset import WebDataset
 from trainer.datasets.image_set import ImageSet
 from trainer.datasets.source import Request, Source
 from trainer.datasets.staging import stage
-from trainer.errors import UsageError, some_of
+from trainer.errors import LayoutError, UsageError, some_of
 from trainer.records.manifest import MANIFEST_NAME, PREPARING
 from trainer.storage import Entry
 
 log = logging.getLogger(__name__)
 
 # Where a folder holds several formats, such as archives and their contents, the first is used.
-FORMATS = (
+FORMATS: tuple[type[Source], ...] = (
     DecodedPixels,
-    ClassicShards,
     TfdsShards,
+    ClassicShards,
     ImageFolders,
+    ImageLists,
     OfficialArchives,
     ParquetFiles,
     WebDataset,
 )
+HOW_TO_READ = (
+    "train_path",
+    "validation_path",
+    "class_list",
+    "image_column",
+    "label_column",
+    "class_depth",
+    "label_base",
+    "holdout_fraction",
+    "num_classes",
+    "upright",
+)
+"""The settings of `Input` that decide which images and labels a data set has."""
 _MAX_DEPTH = 5
 _MAX_SUBFOLDERS = 50
 
 
-def discover(path: str | None) -> Source:
-    if path is None:
+def discover(path: str | None, options: Input | None = None) -> Source:
+    stated = {"train": options.train_path, "validation": options.validation_path} if options else {}
+    paths = {
+        s: listing.stated_path(given, path, f"Input.{s}_path")
+        for s, given in stated.items()
+        if given
+    }
+    if path is None and not paths:
         raise UsageError("No data set was named. Pass --data_dir, or bind Input.data_dir.")
-    root = storage.absolute(path)
+    root = storage.absolute(path or posixpath.dirname(next(iter(paths.values()))))
     try:
-        return _discover(root)
+        return (
+            _as_stated(
+                root,
+                paths,
+                look_for_the_other=bool(path and options and not options.holdout_fraction),
+            )
+            if paths
+            else _discover(root)
+        )
     except OSError as error:
         raise UsageError(
             f"Cannot read {error.filename or root}: {error.strerror}. Check the access to it."
         ) from None
+
+
+def _as_stated(root: str, paths: dict[str, str], look_for_the_other: bool) -> Source:
+    found = None
+    if len(paths) == 1 and look_for_the_other:
+        with contextlib.suppress(LayoutError):
+            found = _discover(root)
+    root = root if storage.store_for(root).is_dir(root) else posixpath.dirname(root)
+    for kind in FORMATS:
+        if source := kind.stated(root, paths, found):
+            return source
+    raise LayoutError(
+        f"Cannot read {' and '.join(paths.values())} as the splits of one data set. Name folders "
+        "of images or lists of them, or else shards of one format: their folder, or a pattern "
+        "with *."
+    )
 
 
 def _discover(root: str) -> Source:
@@ -57,6 +107,8 @@ def _discover(root: str) -> Source:
         folder, name = posixpath.split(root)
         if store.exists(root) and (one := OfficialArchives.recognise(folder, [Entry(name, False)])):
             return one
+        if store.exists(root) and name.lower().endswith((".csv", ".tsv", ".txt")):
+            return ImageLists.named(root)
         raise UsageError(f"There is no folder {root}. Name the folder that holds the data set.")
     if store.is_dir(storage.join(root, PREPARING)) and not store.exists(
         storage.join(root, MANIFEST_NAME)
@@ -66,7 +118,7 @@ def _discover(root: str) -> Source:
         return source
     entries = listing.visible(root)
     holds = f"holds {some_of(entry.name for entry in entries)}" if entries else "is empty"
-    raise UsageError(
+    raise LayoutError(
         f"Found no data set in {root}, which {holds}. It needs train/ and val/ folders of class "
         "folders, train-* and validation-* TFRecord shards, or another format in docs/data.md."
     )
@@ -86,17 +138,24 @@ def _search(root: str) -> Source | None:
             if len(names) <= _MAX_SUBFOLDERS:
                 below += [storage.join(folder, name) for name in names]
         level = below
+    # A stray folder named test is no data set beside a real one.
+    found = [s for s in found if s.split_names != {"validation"} or not s.test_split] or found
     if len(found) > 1:
         listed = some_of(f"{source.root} ({source.form})" for source in found)
-        raise UsageError(f"{root} holds several data sets: {listed}. Name the one you mean.")
+        raise LayoutError(f"{root} holds several data sets: {listed}. Name the one you mean.")
     return found[0] if found else None
 
 
 def _most_complete(sources: Sequence[Source]) -> Source:
-    best = max(sources, key=lambda source: len(source.split_names))
+    def named_splits(source: Source) -> set[str]:
+        return source.split_names - ({"validation"} if source.test_split else set())
+
+    best = max(sources, key=lambda source: (len(named_splits(source)), len(source.split_names)))
     for other in sources:
-        if lacking := other.split_names - best.split_names:
-            raise UsageError(
+        if lacking := named_splits(other) - best.split_names:
+            if isinstance(best, ImageFolders) and isinstance(other, ImageLists):
+                continue  # A list of images that are not here is reported as unused.
+            raise LayoutError(
                 f"{best.root} holds the {min(best.split_names)} split as {best.form} and the "
                 f"{min(lacking)} split as {other.form}. Keep both in one format, or to use one "
                 "split alone, name its own folder or archive."
@@ -104,29 +163,45 @@ def _most_complete(sources: Sequence[Source]) -> Source:
     return best
 
 
-def check_readable_in_place(root: str, reason: str | None) -> None:
+def check_readable_in_place(root: str, reason: str | None, options: Input | None = None) -> None:
     if reason:
-        command = shlex.join(["resnet-trainer", "prepare", root, f"{root}-prepared"])
+        usual, options = Input(), options or Input()
+        stated = options.train_path or options.validation_path or options.class_list
+        named = storage.absolute(options.data_dir or root)
+        named = named if stated or not storage.store_for(named).is_dir(named) else root
+        words = ["resnet-trainer", "prepare", named, f"{root}-prepared"]
+        for name in HOW_TO_READ:
+            if getattr(options, name) != getattr(usual, name):
+                words += ["--gin_param", f"Input.{name}={getattr(options, name)!r}"]
         raise UsageError(
             f"{root} cannot be read in place, as {reason}. Convert it, and pass the new folder "
-            f"as --data_dir:\n  {command}"
+            f"as --data_dir{' alone' if stated else ''}:\n  {shlex.join(words)}"
         )
+
+
+def examined(source: Source, request: Request, look: bool = True) -> ImageSet:
+    """Its index, after the checks that every format gets. `look` reads a sample of the images."""
+    images = source.index(request)
+    sanity.check_labels(images, source, request)
+    if look and not images.problems:
+        sanity.look_at(images, request).report(images, request.options)
+    return images
 
 
 def open_images(source: Source, request: Request) -> ImageSet:
     """Indexes the requested splits for reading in place, and refuses what a run would fail on."""
-    check_readable_in_place(source.root, source.packed)
+    options = request.options
+    check_readable_in_place(source.root, source.packed, options)
     if source.memory_mapped and storage.is_remote(source.root):
         source.index(request).require(*request.splits)  # Before hours of copying.
         needed = functools.partial(source.is_needed, splits=request.splits)
         source = discover(stage(source.root, request, needed))
     elif source.root.startswith("s3://"):
-        # All that was named, as label files may lie above the root.
-        source = discover(stage(storage.absolute(request.options.data_dir or source.root), request))
-    images = source.index(request)
-    check_readable_in_place(source.root, images.cannot_read_in_place)
+        source, request = _staged(source, request)
+    images = examined(source, request)
+    images.require()
+    check_readable_in_place(source.root, images.cannot_read_in_place, options)
     images.require(*request.splits)
-    options = request.options
     found = {f"{split}_images": images.splits[split].images for split in request.splits}
     if "train" in request.splits:
         found["num_classes"] = len(images.classes)
@@ -141,3 +216,23 @@ def open_images(source: Source, request: Request) -> ImageSet:
     for doubt in images.doubts if "train" in request.splits else images.notes:
         log.warning(doubt)
     return images
+
+
+def _staged(source: Source, request: Request) -> tuple[Source, Request]:
+    """All that was named is copied, as label files may lie above the root."""
+    options = request.options
+    named = storage.absolute(options.data_dir or source.root)
+    url = named if storage.store_for(named).is_dir(named) else source.root
+    copy = stage(url, request)
+    paths = {
+        name: getattr(options, name) for name in ("train_path", "validation_path", "class_list")
+    }
+    local: dict[str, Any] = {
+        k: path and path.replace(url, copy, 1) for k, path in (paths | {"data_dir": named}).items()
+    }
+    if outside := [
+        k for k, path in local.items() if k != "class_list" and storage.is_remote(path or "")
+    ]:
+        raise LayoutError(f"On s3://, Input.{outside[0]} must lie within --data_dir.")
+    options = dataclasses.replace(options, **local)
+    return discover(options.data_dir, options), dataclasses.replace(request, options=options)

@@ -12,11 +12,15 @@ from typing import cast
 from trainer import storage
 from trainer.datasets.labels.classes import Naming, labels_in
 from trainer.datasets.split import IndexedSplit, Split
-from trainer.errors import UsageError, some_of
-from trainer.records.manifest import MANIFEST_NAME
+from trainer.errors import LayoutError, UsageError, some_of
+from trainer.records.manifest import MANIFEST_NAME, Manifest
 from trainer.records.run import DataDescription
 
 _FINGERPRINTED_FILES = 8
+FEW_CLASSES_A_SHARD = (
+    "Each training shard holds few of the classes, so batches will too. `resnet-trainer prepare` "
+    "shuffles them."
+)
 
 
 @dataclasses.dataclass
@@ -36,12 +40,27 @@ class ImageSet:
     cannot_read_in_place: str | None = None
     damaged_records: list[str] = dataclasses.field(default_factory=list)
     """Those of the problems that `prepare --skip_damaged` passes over."""
+    labels_from: str = ""
+    used_files: set[str] = dataclasses.field(default_factory=set)
+    """The label files that were read."""
+    per_class: dict[str, list[int]] = dataclasses.field(default_factory=dict)
+    """Of each split, where it is known."""
+    read_as_before: bool = False
+    is_prepared: bool = False
+    is_upright: bool = False
+    """Whether `prepare` turned its images as their EXIF orientation says."""
 
     @classmethod
     def named(cls, form: str, root: str, naming: Naming) -> ImageSet:
         return cls(
             form, root, naming.classes, {}, notes=list(naming.notes), numbered=naming.numbered
         )
+
+    @classmethod
+    def of_manifest(cls, form: str, root: str, manifest: Manifest) -> ImageSet:
+        images = cls(form, root, manifest.classes, {}, notes=list(manifest.notes), is_prepared=True)
+        images.labels_from, images.is_upright = MANIFEST_NAME, manifest.upright
+        return images
 
     def in_place(self, name: str) -> Split:
         return self.splits[name]
@@ -52,6 +71,7 @@ class ImageSet:
             name: cast(IndexedSplit, split).per_class(len(self.classes))
             for name, split in self.splits.items()
         }
+        self.per_class |= per_class
         for split, counts in per_class.items():
             missing = [name for name, n in zip(self.classes, counts, strict=True) if n == 0]
             if missing and sum(counts) and "train" in self.splits:
@@ -82,6 +102,10 @@ class ImageSet:
             f"classes. Shuffle them: resnet-trainer prepare {shlex.quote(self.root)} NEW_FOLDER"
         )
 
+    def check_mix(self, few_classes_each: bool) -> None:
+        if few_classes_each and self.class_order_doubt not in self.doubts:
+            self.notes.append(FEW_CLASSES_A_SHARD)
+
     def check_order(self, in_class_order: bool) -> None:
         if in_class_order:
             self.doubts.append(self.class_order_doubt)
@@ -92,8 +116,9 @@ class ImageSet:
         for split in splits:
             if split not in self.splits or not self.splits[split].images:
                 can_hold_out = "train" in self.splits and self.splits["train"].loose_files
-                raise UsageError(
+                raise LayoutError(
                     f"{self.root} ({self.form}) has no {split} images. "
+                    + "".join(f"{note} " for note in self.notes)
                     + (
                         "Add a val/ folder, or hold some out with --holdout_fraction 0.1."
                         if split == "validation" and can_hold_out
@@ -115,12 +140,15 @@ class ImageSet:
             validation_images=self.splits["validation"].images,
             fingerprint=self.fingerprint(),
             notes=self.notes,
+            labels_from=self.labels_from.replace(f"{self.root}/", "") or None,
+            read_as_before=self.read_as_before,
+            validation_fingerprint=self.fingerprint("validation"),
         )
 
-    def fingerprint(self) -> str:
+    def fingerprint(self, *only: str) -> str:
         """Covers every name and label and a sample of the bytes, but not where the data lies."""
         digest = hashlib.sha256(os.fsencode("\0".join(self.classes)))
-        for _, split in sorted(self.splits.items()):
+        for split in (self.splits[name] for name in only or sorted(self.splits)):
             digest.update(split.contents())
             for name in split.names[:: len(split.names) // _FINGERPRINTED_FILES + 1]:
                 path = storage.join(split.folder, name)

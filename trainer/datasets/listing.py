@@ -3,15 +3,22 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 from trainer import storage
-from trainer.datasets.source import Request
+from trainer.errors import LayoutError
 from trainer.storage import Entry
+
+if TYPE_CHECKING:
+    from trainer.datasets.source import Request
 
 DECODABLE = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".webp")
 """What TensorFlow can read in place."""
-IMAGE_SUFFIXES = (*DECODABLE, ".tif", ".tiff", ".ppm", ".pgm", ".avif", ".heic")
+HEIC = (".heic", ".heif")
+IMAGE_SUFFIXES = (*DECODABLE, ".tif", ".tiff", ".ppm", ".pgm", ".avif", *HEIC)
+IMAGE_NAME = re.compile(rf"({'|'.join(map(re.escape, IMAGE_SUFFIXES))})\b", re.IGNORECASE)
 _ANNOTATIONS = (".txt", ".csv", ".tsv", ".json", ".xml", ".md", ".ini", ".sh", ".py")
 _CLUTTER = {"__macosx", "thumbs.db", "@eadir", "lost+found", "__pycache__", "$recycle.bin"}
 
@@ -26,6 +33,27 @@ def is_image(name: str) -> bool:
 
 def visible(folder: str) -> list[Entry]:
     return [e for e in storage.store_for(folder).entries(folder) if not is_clutter(e.name)]
+
+
+def files_in(folders: Iterable[str]) -> list[str]:
+    """The paths of their own files, other than images."""
+    entries = ((folder, entry) for folder in dict.fromkeys(folders) for entry in visible(folder))
+    return [
+        storage.join(folder, e.name) for folder, e in entries if not (e.is_dir or is_image(e.name))
+    ]
+
+
+def stated_path(path: str, data_dir: str | None, key: str) -> str:
+    """A setting's path, within the data set's folder or else as it stands."""
+    tried = [storage.absolute(path)]
+    if data_dir and not storage.is_remote(path):
+        root = storage.absolute(data_dir)
+        root = root if storage.store_for(root).is_dir(root) else os.path.dirname(root)
+        tried.insert(0, root if path == "." else storage.absolute(storage.join(root, path)))
+    for found in tried:
+        if storage.store_for(found).exists(os.path.dirname(found) if "*" in path else found):
+            return found
+    raise LayoutError(f"{key} = {path!r}, but there is no {tried[0]}.")
 
 
 def child(entries: Iterable[Entry], *names: str) -> str | None:
@@ -50,7 +78,10 @@ def files_under(folder: str, request: Request) -> list[str]:
     cacheable = not storage.is_remote(folder)
     cached = request.cache.get(key) if cacheable else None
     if cached and all(_changed_at(folder, sub) == at for sub, at in cached["folders"].items()):
-        return cached["files"]
+        # A link to a disk that was not mounted was listed as a file.
+        others = (name for name in cached["files"] if not is_image(name))
+        if not any(os.path.isdir(os.path.join(folder, name)) for name in others):
+            return cached["files"]
 
     folders = {"": _changed_at(folder, "")}
     entries = visible(folder)
@@ -78,7 +109,9 @@ def _may_hold_images(entry: Entry) -> bool:
 def _walk(root: str, sub: str, above: tuple[str, ...] = ()) -> tuple[list[str], dict[str, int]]:
     folder = storage.join(root, sub)
     real = folder if storage.is_remote(folder) else os.path.realpath(folder)
-    if real in (*above, os.path.realpath(root)):  # A link back to a parent.
+    if real in above or f"{os.path.realpath(root)}/".startswith(
+        f"{real.rstrip('/')}/"
+    ):  # A link up.
         return [], {}
     files, times = [], {sub: _changed_at(root, sub)}
     for entry in visible(folder):

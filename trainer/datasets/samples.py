@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Protocol
 
 from trainer import storage
 from trainer.datasets import pixel_files
+from trainer.errors import printable
 
 
 class Item(NamedTuple):
@@ -43,7 +44,7 @@ class Fault(str):
 
 
 def unreadable(place: str, reason: object) -> Fault:
-    return Fault(f"The image {place} cannot be read: {reason}.")
+    return Fault(f"The image {printable(place)} cannot be read: {reason}.")
 
 
 class Records(Protocol):
@@ -64,7 +65,7 @@ def read_item(item: Item, records: Records | None = None) -> Sample | Fault:
         return from_pixels(content, item)
     if records:
         return records.sample_in(content, item)
-    return Sample(place, posixpath.basename(item.name), content, item.label)
+    return Sample(place, posixpath.basename(item.name), content, item.label, item.boxes)
 
 
 def from_pixels(stored: bytes, item: Item) -> Sample:

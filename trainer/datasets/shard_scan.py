@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-from collections.abc import Callable
+import gzip
+from collections.abc import Callable, Iterable
 
 import numpy as np
 
-from trainer import storage
+from trainer.datasets import tfrecord
+from trainer.datasets.labels.classes import standard_label, wordnet_id
+from trainer.datasets.labels.rows import stem
 from trainer.datasets.tfrecord import (
     BOX_KEYS,
     SYNSET_KEY,
@@ -30,6 +33,12 @@ class Scan:
     """Records that have the label of the record before."""
     with_boxes: int = 0
     damage: list[str] = dataclasses.field(default_factory=list)
+    texts: dict[str, list[str]] = dataclasses.field(default_factory=dict)
+    ids_in_file_names: dict[str, list[str]] = dataclasses.field(default_factory=dict)
+    """Like `texts`, up to two for each label. An empty one stands for a record that has none."""
+    variety: list[list[int]] = dataclasses.field(default_factory=list)
+    """The images and the classes of each shard that was read."""
+    zipped: bool = False
 
     @property
     def labels(self) -> list[int]:
@@ -43,28 +52,50 @@ class Scan:
         chance = float(np.sum(shares**2))
         return pairs >= 8 and chance < 1 and self.repeats / pairs > chance + (1 - chance) * 0.6
 
+    @property
+    def few_classes_each(self) -> bool:
+        """Whether the shards hold far fewer classes each than they would by chance."""
+        shares = np.array(list(self.per_label.values())) / max(sum(self.per_label.values()), 1)
+        by_chance = sum(np.sum(1 - (1 - shares) ** images) for images, _ in self.variety)
+        return by_chance >= 4 and sum(classes for _, classes in self.variety) < 0.6 * by_chance
+
+
+def _joined(names: Iterable[dict[str, list[str]]]) -> dict[str, list[str]]:
+    joined: dict[str, set[str]] = collections.defaultdict(set)
+    for by_label in names:
+        for label, own in by_label.items():
+            joined[label].update(own)
+    return {label: sorted(own)[:2] for label, own in joined.items()}
+
 
 def combine(scans: list[Scan]) -> Scan:
     per_label: collections.Counter[str] = collections.Counter()
-    synsets: dict[str, set[str]] = collections.defaultdict(set)
     for scan in scans:
         per_label.update(scan.per_label)
-        for label, names in scan.synsets.items():
-            synsets[label].update(names)
     return Scan(
         counts=[count for scan in scans for count in scan.counts],
         per_label=dict(per_label),
-        synsets={label: sorted(names) for label, names in synsets.items()},
+        synsets=_joined(scan.synsets for scan in scans),
         repeats=sum(scan.repeats for scan in scans),
         with_boxes=sum(scan.with_boxes for scan in scans),
         damage=[message for scan in scans for message in scan.damage],
+        texts=_joined(scan.texts for scan in scans),
+        ids_in_file_names=_joined(scan.ids_in_file_names for scan in scans),
+        variety=[shard for scan in scans for shard in scan.variety],
+        zipped=any(scan.zipped for scan in scans),
     )
 
 
 def scan_shard(path: str, keys: RecordKeys) -> Scan:
     scan, count, previous = Scan(), 0, None
-    with storage.store_for(path).open(path) as file:
-        try:
+
+    def note(names: dict[str, list[str]], label: str, name: str) -> None:
+        if name not in (own := names.setdefault(label, [])) and len(own) < 2:
+            own.append(name)
+
+    try:
+        with tfrecord.opened(path) as file:
+            scan.zipped = isinstance(file, gzip.GzipFile)
             for count, record in enumerate(read_records(file), start=1):
                 try:
                     features = parse_example(record)
@@ -73,17 +104,23 @@ def scan_shard(path: str, keys: RecordKeys) -> Scan:
                     scan.damage.append(damaged_record(path, count, error))
                     continue
                 scan.per_label[label] = scan.per_label.get(label, 0) + 1
-                for synset in features.get(SYNSET_KEY, ()):
-                    name = synset.decode(errors="replace")
-                    if name and name not in scan.synsets.setdefault(label, []):
-                        scan.synsets[label].append(name)
+                if synset := text_in(features, SYNSET_KEY):
+                    note(scan.synsets, label, synset)
+                note(scan.texts, label, text_in(features, "image/class/text"))
+                name = stem(text_in(features, keys.name))
+                note(scan.ids_in_file_names, label, wordnet_id(name) or standard_label(name))
                 scan.repeats += label == previous
                 scan.with_boxes += bool(features.get(BOX_KEYS[0]))
                 previous = label
-        except BadRecord as error:
-            scan.damage.append(damaged_record(path, count + 1, error))
-    scan.counts = [count]
+    except BadRecord as error:
+        scan.damage.append(damaged_record(path, count + 1, error))
+    scan.counts, scan.variety = [count], [[count, len(scan.per_label)]]
     return scan
+
+
+def text_in(features: dict, key: str) -> str:
+    first = next(iter(features.get(key, ())), b"")
+    return first.decode(errors="replace") if isinstance(first, bytes) else ""
 
 
 def stored_label(features: dict, keys: RecordKeys) -> int:

@@ -4,24 +4,24 @@ from __future__ import annotations
 
 import abc
 import dataclasses
+import fnmatch
+import posixpath
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import ClassVar, Self, TypeVar
+from typing import Any, ClassVar, Self, TypeVar
 
+from trainer import storage
 from trainer.config import Input
+from trainer.datasets import listing
+from trainer.datasets import split_names as naming
 from trainer.datasets.cache import IndexCache
 from trainer.datasets.image_set import ImageSet
-from trainer.errors import UsageError, some_of
+from trainer.errors import LayoutError, UsageError, some_of
 from trainer.monitor import Monitor
 from trainer.storage import Entry
 
 SPLITS = ("train", "validation")
-SPLIT_FOLDERS = {
-    "train": ("train", "training", "ilsvrc2012_img_train"),
-    "validation": ("val", "valid", "validation", "ilsvrc2012_img_val"),
-}
-
 _READER_THREADS = 16
 
 Item = TypeVar("Item")
@@ -34,6 +34,10 @@ class Request:
     splits: tuple[str, ...] = SPLITS
     cache: IndexCache = dataclasses.field(default_factory=IndexCache)
     monitor: Monitor = dataclasses.field(default_factory=Monitor)
+    unsplit_as: str = "train"
+    """What a data set is taken for that has no splits, if none is to be held out."""
+    numbers_only: bool = False
+    """Whether records go without their class list, as for a run that knows them by number."""
 
     def each(
         self, task: str, work: Callable[[Item], Result], items: Sequence[Item]
@@ -61,6 +65,14 @@ class Source(abc.ABC):
     memory_mapped = False
     """If so, it must lie on a disk of the machine that reads it."""
 
+    test_split: str | None = None
+    """The name of the test split that serves as validation, if one does."""
+
+    @classmethod
+    def stated(cls, root: str, paths: dict[str, str], found: Source | None) -> Source | None:
+        """From the user's paths, if they are of this format. `found` gives any other split."""
+        return None
+
     @classmethod
     @abc.abstractmethod
     def recognise(cls, folder: str, entries: list[Entry]) -> Source | None:
@@ -69,6 +81,11 @@ class Source(abc.ABC):
     @property
     @abc.abstractmethod
     def split_names(self) -> set[str]: ...
+
+    @property
+    def label_places(self) -> list[str]:
+        """The folders in which its label files and class lists may lie."""
+        return [self.root]
 
     def boxes(self, split: str) -> dict[str, list[tuple[float, float, float, float]]]:
         """Annotated boxes that lie apart from the images, by file stem."""
@@ -133,3 +150,88 @@ class PackedFiles(Source):
     @property
     def split_names(self) -> set[str]:
         return set(self.files)
+
+
+Shards = dict[str, tuple[str, list[str]]]
+"""Each split's folder and file names."""
+
+
+class ShardedSource(Source):
+    """A format of numbered files, whose own names or whose folders tell the splits."""
+
+    SHARD: ClassVar[re.Pattern[str]]
+    """The lower-case name of any of its files."""
+
+    def __init__(self, root: str, files: Mapping[str, Any]) -> None:
+        """Each split's names may come with a folder, if that is not the root."""
+        self.root = root
+        self.shards: Shards = {
+            s: f if isinstance(f, tuple) else (root, f) for s, f in files.items()
+        }
+
+    @classmethod
+    def recognise(cls, folder: str, entries: list[Entry]) -> Self | None:
+        found: dict[naming.Name, tuple[str, list[str]]] = {}
+        for name, inner in naming.of_folders(e.name for e in entries if e.is_dir).items():
+            if files := cls._files(listing.visible(place := storage.join(folder, inner))):
+                own = [f for f in files if (naming.of_shard(f) or name).role == name.role]
+                # A folder named training may hold a whole data set, splits and all.
+                if len(own) == len(files):
+                    found[name] = (place, files)
+        beside: dict[naming.Name, list[str]] = {}
+        for file in cls._files(entries):
+            if of_file := naming.of_shard(file):
+                beside.setdefault(of_file, []).append(file)
+        found |= {name: (folder, files) for name, files in beside.items()}
+        roles = naming.by_role(found, folder)
+        test = roles.pop("test", None)
+        if not (roles or test):
+            return None
+        source = cls(folder, {role: found[name] for role, name in roles.items()})
+        if test and "validation" not in roles:
+            source.shards["validation"], source.test_split = found[test], test.word
+        return source
+
+    @classmethod
+    def stated(cls, root: str, paths: dict[str, str], found: Source | None) -> Self | None:
+        shards = dict(found.shards) if isinstance(found, cls) else {}
+        for split, path in paths.items():
+            whole = storage.store_for(path).is_dir(path)
+            folder, pattern = (path, "*") if whole else posixpath.split(path)
+            files = [
+                f
+                for f in cls._files(listing.visible(folder))
+                if f == pattern or fnmatch.fnmatchcase(f, pattern)
+            ]
+            if not files:
+                return None
+            if len({naming.of_shard(file) for file in files}) > 1 and whole:
+                raise LayoutError(
+                    f"{path} holds the shards of several splits. Name those of one with a *, as in "
+                    f"{posixpath.join(path, files[-1][:5])}*."
+                )
+            shards[split] = (folder, files)
+        source = cls(root, shards)
+        source.test_split = found.test_split if found and "validation" not in paths else None
+        return source
+
+    @classmethod
+    def _files(cls, entries: list[Entry]) -> list[str]:
+        return [e.name for e in entries if not e.is_dir and cls.SHARD.fullmatch(e.name.lower())]
+
+    @property
+    def split_names(self) -> set[str]:
+        return set(self.shards)
+
+    @property
+    def files(self) -> dict[str, list[str]]:
+        return {split: names for split, (_, names) in self.shards.items()}
+
+    def paths(self, split: str) -> list[str]:
+        folder, names = self.shards[split]
+        return [storage.join(folder, name) for name in names]
+
+    @property
+    def label_places(self) -> list[str]:
+        folders = [self.root, *(folder for folder, _ in self.shards.values())]
+        return [*folders, *([posixpath.dirname(self.root)] if self.root.endswith("/data") else [])]

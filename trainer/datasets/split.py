@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import abc
 import dataclasses
+import hashlib
+import json
 import os
+import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
@@ -12,12 +15,16 @@ import numpy as np
 
 from trainer import storage
 from trainer.datasets.samples import Fault, Item, Part, Records
+from trainer.datasets.workers import in_parallel
 from trainer.errors import UsageError
+from trainer.storage.local import errors_naming
+from trainer.storage.store import Stat
 
 if TYPE_CHECKING:
     from trainer.datasets.source import Request
 
 _ITEMS_PER_PART = 250
+_REMOTE_STATS = 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,7 +49,8 @@ class Split(abc.ABC):
     """Whether each image is a file of its own."""
     read_in_sequence = False
     """Whether training depends on the order in which the images are stored."""
-    unpacked_to_prepare = False
+    stats: Sequence[Stat] = ()
+    """Of its files when it was opened, if a change to them would otherwise go unnoticed."""
 
     @property
     @abc.abstractmethod
@@ -68,7 +76,26 @@ class Split(abc.ABC):
 
     def change(self) -> str | None:
         """Names a file that is no longer as it was when the split was opened."""
+        store, files = (
+            storage.store_for(self.folder),
+            list(zip(self.names, self.stats, strict=False)),
+        )
+        if storage.is_remote(self.folder):  # Each is a request, for which the devices would wait.
+            files = files[
+                time.monotonic_ns() % (stride := len(files) // _REMOTE_STATS + 1) :: stride
+            ]
+        for name, before in files:
+            path = storage.join(self.folder, name)
+            if not store.exists(path) or store.stat(path) != before:
+                return (
+                    f"{path} was cut, changed or removed while it was being read. Restore it, and "
+                    "run the same command again."
+                )
         return None
+
+    @property
+    def unpacked_to_prepare(self) -> bool:
+        return False
 
     def file_names(self) -> Iterator[str]:
         """Of its images."""
@@ -120,6 +147,10 @@ class ShardedSplit(Split):
     def paths(self) -> list[str]:
         return [storage.join(self.folder, name) for name in self.names]
 
+    @property
+    def unpacked_to_prepare(self) -> bool:
+        return True
+
     def contents(self) -> bytes:
         return repr((self.names, self.counts, self.label_map)).encode()
 
@@ -127,10 +158,43 @@ class ShardedSplit(Split):
         label_map = [new_labels[label] if label >= 0 else -1 for label in self.label_map]
         return dataclasses.replace(self, label_map=label_map)
 
+    def catalogue(self, scratch: str, request: Request) -> Catalogue:
+        """Its files can be read only in sequence, so the images are copied out once."""
+        tasks, found = [(part.file, scratch) for part in self.parts()], list[Item]()
+        with request.monitor.task("Unpacking", self.images) as update:
+            for items in in_parallel(_unpack, tasks, self.images, storage.is_remote(self.folder)):
+                found += items
+                update(len(found), "")
+        return Catalogue.of(found)
+
     def parts(self: Any) -> Iterator[Part]:
         """Each holds the split cut down to one file, whose `samples` the format provides."""
         for name, count in zip(self.names, self.counts, strict=True):
             yield Part(count, file=dataclasses.replace(self, names=[name], counts=[count]))
+
+
+def _unpack(task: tuple[Any, str]) -> list[Item]:
+    one, scratch = task
+    [origin] = one.paths
+    path = os.path.join(scratch, f"{hashlib.sha256(os.fsencode(origin)).hexdigest()[:16]}.images")
+    if not os.path.exists(f"{path}.json"):
+        listed = []
+        with errors_naming(path), open(path, "wb") as file:
+            for sample in one.samples():
+                if isinstance(sample, Fault):
+                    raise UsageError(sample)
+                listed.append(
+                    [file.tell(), len(sample.content), sample.file_name, sample.label, sample.boxes]
+                )
+                file.write(sample.content)
+            file.flush()
+            os.fsync(file.fileno())
+        storage.store_for(path).write(f"{path}.json", json.dumps(listed).encode())
+    listed = json.loads(storage.read_bytes(f"{path}.json"))
+    return [
+        Item(path, at, size, name, label, origin, None, boxes)
+        for at, size, name, label, boxes in listed
+    ]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

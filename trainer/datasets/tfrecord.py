@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
+import gzip
 import struct
+import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, BinaryIO, NamedTuple
 
 import google_crc32c
 from google.protobuf import descriptor_pb2, descriptor_pool, message, message_factory
 
+from trainer import storage
+
 Values = Sequence[bytes] | Sequence[int] | Sequence[float]
 
 HEADER_BYTES = 12
 FOOTER_BYTES = 4
+_MAX_RECORD_BYTES = 1 << 30
 
 
 class RecordKeys(NamedTuple):
@@ -44,9 +50,26 @@ def _length(header: bytes) -> int:
     if len(header) < HEADER_BYTES:
         raise BadRecord("the file is cut short")
     if header[8:] != _checksum(header[:8]):
-        compressed = header.startswith((b"\x1f\x8b", b"\x78\x9c"))
-        raise BadRecord("the file is compressed" if compressed else "its header is damaged")
-    return struct.unpack("<Q", header[:8])[0]
+        compressed = header.startswith(b"\x78\x9c")
+        raise BadRecord(
+            "it is compressed with zlib, not gzip" if compressed else "its header is damaged"
+        )
+    if (length := struct.unpack("<Q", header[:8])[0]) > _MAX_RECORD_BYTES:
+        raise BadRecord(f"it claims {length:,} bytes, and a record may have 1 GiB at most")
+    return length
+
+
+@contextlib.contextmanager
+def opened(path: str) -> Iterator[Any]:
+    """The file's records, unzipped if it is gzip."""
+    with storage.store_for(path).open(path) as file:
+        header = file.read(HEADER_BYTES)
+        file.seek(0)
+        try:
+            zipped = header.startswith(b"\x1f\x8b") and header[8:] != _checksum(header[:8])
+            yield gzip.GzipFile(fileobj=file) if zipped else file
+        except (gzip.BadGzipFile, zlib.error, EOFError) as error:
+            raise BadRecord(f"its compression is damaged ({error})") from None
 
 
 def record_spans(file: BinaryIO, file_size: int) -> Iterator[tuple[int, int]]:

@@ -13,8 +13,8 @@ from PIL import Image, ImageOps
 
 from trainer import storage
 from trainer.config import Input
-from trainer.datasets import contact_sheet, pictures, samples
-from trainer.datasets.discovery import discover
+from trainer.datasets import contact_sheet, pictures, samples, sanity
+from trainer.datasets.discovery import discover, examined
 from trainer.datasets.image_set import ImageSet
 from trainer.datasets.labels.classes import IMAGENET_IMAGES, imagenet_names
 from trainer.datasets.shard_scan import Scan
@@ -31,12 +31,14 @@ class _Findings:
     labels: list[int] = dataclasses.field(default_factory=list)
     faults: list[str] = dataclasses.field(default_factory=list)
     pictures: list[tuple[Image.Image, int]] = dataclasses.field(default_factory=list)
+    survey: sanity.Survey = dataclasses.field(default_factory=sanity.Survey)
 
 
 def verify(options: Input, monitor: Monitor, sheet_path: str | None = None) -> dict[str, Any]:
     result: dict[str, Any] = {
         "form": None,
         "classes": [],
+        "labels_from": None,
         "splits": {split: {"images": 0, "per_class": {}} for split in SPLITS},
         "problems": [],
         "warnings": [],
@@ -44,16 +46,16 @@ def verify(options: Input, monitor: Monitor, sheet_path: str | None = None) -> d
     try:
         if sheet_path:
             storage.check_writable(sheet_path)
-        source = discover(options.data_dir)
-        images = source.index(Request(options, monitor=monitor))
+        source = discover(options.data_dir, options)
+        request = Request(options, monitor=monitor, unsplit_as="validation")
+        images = examined(source, request, look=False)
     except UsageError as error:
         return result | {"problems": [str(error)]}
 
-    in_place = not (source.packed or images.cannot_read_in_place)
-    by_tensorflow = in_place and not source.memory_mapped
-    per_class, sheets = {}, []
+    by_tensorflow = not (source.packed or images.cannot_read_in_place or source.memory_mapped)
+    per_class, sheets, survey = {}, [], sanity.Survey()
     for name in filter(images.splits.__contains__, SPLITS):
-        scan, shown = _read_split(images, name, by_tensorflow, bool(sheet_path), monitor)
+        scan, shown = _read_split(images, name, by_tensorflow, bool(sheet_path), monitor, survey)
         per_class[name] = [
             scan.per_label.get(str(label), 0) for label in range(len(images.classes))
         ]
@@ -64,9 +66,12 @@ def verify(options: Input, monitor: Monitor, sheet_path: str | None = None) -> d
         images.problems += scan.damage
         if name == "train" and images.splits[name].read_in_sequence:
             images.check_order(scan.in_class_order)
+            images.check_mix(scan.few_classes_each)
         if shown:
             sheets.append(contact_sheet.draw(shown, name))
     images.check_classes(per_class)
+    survey.for_prepare = None  # Each such image is among the problems.
+    survey.report(images, options)
     counts = {name: split["images"] for name, split in result["splits"].items()}
     try:
         # Validation alone serves `evaluate`, so that is no problem.
@@ -78,20 +83,27 @@ def verify(options: Input, monitor: Monitor, sheet_path: str | None = None) -> d
     return result | {
         "form": images.form,
         "classes": images.classes,
+        "labels_from": images.labels_from,
         "problems": list(dict.fromkeys(images.problems + images.doubts)),
-        "warnings": _warnings(images, counts, in_place),
+        "warnings": _warnings(images, counts, source.packed or images.cannot_read_in_place),
     }
 
 
 def _read_split(
-    images: ImageSet, name: str, by_tensorflow: bool, with_pictures: bool, monitor: Monitor
+    images: ImageSet,
+    name: str,
+    by_tensorflow: bool,
+    with_pictures: bool,
+    monitor: Monitor,
+    survey: sanity.Survey,
 ) -> tuple[Scan, list[tuple[Image.Image, str]]]:
     split = images.splits[name]
     stride = math.ceil(split.images / _PICTURES_PER_SPLIT) if with_pictures else 0
     parts, sizes = itertools.tee(split.parts())
     starts = itertools.accumulate((part.images for part in sizes), initial=0)
     tasks = (
-        (part, start, stride, by_tensorflow) for part, start in zip(parts, starts, strict=False)
+        (name, part, start, stride, by_tensorflow)
+        for part, start in zip(parts, starts, strict=False)
     )
 
     scan, per_label, shown = Scan(), collections.Counter[int](), []
@@ -100,15 +112,17 @@ def _read_split(
             per_label.update(found.labels)
             scan.counts.append(len(found.labels))
             scan.repeats += sum(a == b for a, b in itertools.pairwise(found.labels))
+            scan.variety.append([len(found.labels), len(set(found.labels))])
             scan.damage += found.faults
+            survey.merge(found.survey)
             shown += [(picture, images.classes[label]) for picture, label in found.pictures]
             update(per_label.total(), "")
     scan.per_label = {str(label): count for label, count in per_label.items()}
     return scan, shown
 
 
-def _read_part(task: tuple[samples.Part, int, int, bool]) -> _Findings:
-    part, start, stride, by_tensorflow = task
+def _read_part(task: tuple[str, samples.Part, int, int, bool]) -> _Findings:
+    split, part, start, stride, by_tensorflow = task
     found = _Findings()
     for index, sample in enumerate(part.samples(), start):
         if isinstance(sample, samples.Fault):
@@ -120,23 +134,27 @@ def _read_part(task: tuple[samples.Part, int, int, bool]) -> _Findings:
         except pictures.BadImage as error:
             found.faults.append(str(samples.unreadable(sample.place, error)))
             continue
+        found.survey.add(split, sample.file_name, io.BytesIO(sample.content), len(sample.content))
         if stride and index % stride == 0:
             found.pictures.append((ImageOps.fit(picture, (128, 128)), sample.label))
     return found
 
 
-def _warnings(images: ImageSet, counts: dict[str, int], in_place: bool) -> list[str]:
-    warnings = list(images.notes)
+def _warnings(images: ImageSet, counts: dict[str, int], packed: str | None) -> list[str]:
+    warnings = list(dict.fromkeys(images.notes))
     if not counts["train"]:
-        warnings.append("There are no training images, so this serves `evaluate` only.")
+        warnings.append(
+            "There is no training split, so this serves `evaluate` only. To train on loose files, "
+            "hold some out with --holdout_fraction 0.1."
+        )
     if any(name in imagenet_names() for name in images.classes):
         warnings += [
             f"The {name} split has {count:,} of full ImageNet's {IMAGENET_IMAGES[name]:,} images."
             for name, count in counts.items()
             if 0 < count < IMAGENET_IMAGES[name]
         ]
-    if not in_place:
-        warnings.append("This format needs `resnet-trainer prepare` before training.")
+    if packed:
+        warnings.append(f"It needs `resnet-trainer prepare` before training, as {packed}.")
     return warnings
 
 

@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
+import contextlib
+import io
+import logging
 import os
 from collections.abc import Sequence
 from typing import Any
 
 from trainer import storage
 from trainer.config import Config
-from trainer.datasets import listing, samples
+from trainer.datasets import listing, pictures, samples
 from trainer.datasets.labels.classes import readable_name
 from trainer.datasets.samples import Item
-from trainer.errors import UsageError
+from trainer.errors import UsageError, printable
 from trainer.monitor import Monitor
 from trainer.runs import trained_model
 from trainer.runtime import machine, process
 from trainer.training.plan import evaluation_label
+
+log = logging.getLogger(__name__)
 
 _BATCH = 32
 
@@ -55,9 +60,10 @@ def predict(config: Config, paths: Sequence[str], top: int, monitor: Monitor) ->
                 if isinstance(sample, samples.Fault):
                     problems.append(sample)
                     continue
+                content = _as_prepared(sample.content, file, trained.config.input.upright)
                 try:
                     with tf.device("CPU:0"):
-                        images.append(classifier.prepare(sample.content))
+                        images.append(classifier.prepare(content))
                     readable.append(file)
                 except tf.errors.OpError:
                     problems.append(samples.unreadable(file, why_undecodable(sample.content)))
@@ -73,6 +79,19 @@ def predict(config: Config, paths: Sequence[str], top: int, monitor: Monitor) ->
                 predictions.append({"file": file, "top": guesses})
     label = evaluation_label(trained.config)
     return {"predictions": predictions, "problems": problems, "evaluation": label}
+
+
+def _as_prepared(content: bytes, file: str, upright: bool) -> bytes:
+    """Through Pillow where `prepare` would give other pixels than TensorFlow's decoder."""
+    with contextlib.suppress(pictures.BadImage):  # Decoding it says why.
+        sideways, kind = pictures.inspect(io.BytesIO(content))
+        if sideways and not upright:
+            log.warning("%s is stored on its side. Input.upright = True turns it.", printable(file))
+        if kind or (sideways and upright):
+            picture = pictures.decode(pictures.turned_upright(content) if upright else content)
+            picture.save(converted := io.BytesIO(), "PNG", compress_level=0)
+            return converted.getvalue()
+    return content
 
 
 def _take_an_idle_gpu() -> None:

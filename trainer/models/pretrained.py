@@ -8,6 +8,7 @@ import logging
 import os
 import re
 import sys
+import time
 from collections.abc import Mapping
 from typing import Any
 
@@ -19,6 +20,7 @@ from trainer.config import Config
 from trainer.datasets.labels.classes import imagenet_classes
 from trainer.errors import UsageError
 from trainer.models.torch_format import from_torch
+from trainer.storage.text import read_json
 
 log = logging.getLogger(__name__)
 
@@ -29,6 +31,15 @@ _PICKLES = (".pt", ".pth", ".bin", ".pkl", ".ckpt", ".tar")
 _DTYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2", "I64": "<i8", "I32": "<i4"}
 # Short side to 256 with antialiasing, then the centre 224.
 _TORCHVISION = {"Input.eval_transform": "resize_first", "Input.resize_method": "bilinear"}
+_PLAIN_ARGUMENTS = {"act_layer": "relu", "global_pool": "avg", "in_chans": 3, "output_stride": 32}
+_OF_TRAINING_ALONE = (
+    "num_classes",
+    "drop_rate",
+    "drop_path_rate",
+    "drop_block_rate",
+    "zero_init_last",
+)
+_SECONDS_BEFORE_RETRIES = (1, 4, 15)
 OF_ANY_USE = (*_TORCHVISION, "Input.mean", "Input.std")
 _OF_THE_HEAD = (
     "Input.image_size",
@@ -82,7 +93,8 @@ def model_of(config: Config) -> Config:
 
 def canonical(source: str) -> str:
     """A Hugging Face name as it is, and a path made absolute."""
-    return source if _is_hub_name(source) else storage.absolute(source)
+    name = re.sub(r"^hf[-_]hub:", "", source)
+    return name if _is_hub_name(name) else storage.absolute(source)
 
 
 def _is_hub_name(source: str) -> bool:
@@ -91,7 +103,7 @@ def _is_hub_name(source: str) -> bool:
     like_a_path = source.endswith((".safetensors", *_PICKLES)) or os.path.exists(
         source if owner == "timm" else owner
     )
-    return not like_a_path and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source) is not None
+    return not like_a_path and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*(@[\w./-]+)?", source) is not None
 
 
 def load(source: str, new_head: bool = False) -> Pretrained:
@@ -106,12 +118,12 @@ def load(source: str, new_head: bool = False) -> Pretrained:
         if ours := (header.get("__metadata__") or {}).get(_METADATA_KEY):
             classes, settings = _from_export(json.loads(ours), source)
         else:
-            card = json.loads(storage.read_bytes(card_path)) if card_path else {}
+            card = read_json(card_path) if card_path else _assumed_card(source)
             classes, settings = _from_timm(card, name, source)
         classes = [] if new_head else classes or (imagenet_classes() if count == 1000 else [])
         if classes and len(classes) != count:
             raise ValueError(f"it names {len(classes):,} classes for {count:,} outputs")
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise UsageError(
             f"The description that comes with {source} is damaged ({error}). Fetch it again."
         ) from None
@@ -129,9 +141,30 @@ def _from_timm(card: Mapping[str, Any], name: str, source: str) -> tuple[list[st
     # Some variants, such as resnetaa50, compute something else with the very same tensors.
     if (architecture := card.get("architecture", name)) not in (name, f"tv_{name}"):
         raise UsageError(f"{source} is a {architecture}, not a plain {name}. Use a plain ResNet.")
-    given = card.get("pretrained_cfg", {})
+    arguments = {"global_pool": card.get("global_pool", "avg"), **(card.get("model_args") or {})}
+    for key, value in arguments.items():
+        if key not in _OF_TRAINING_ALONE and _PLAIN_ARGUMENTS.get(key, ...) != value:
+            raise UsageError(
+                f"{source} is built with {key} = {value!r}, which computes something other than a "
+                f"plain {name}. Use a plain ResNet."
+            )
+    given = card.get("pretrained_cfg", card)  # The older files are flat.
     settings = {f"Input.{key}": given[key] for key in ("mean", "std") if key in given}
-    return list(map(str, card.get("label_names") or [])), settings
+    names = card.get("label_names") or given.get("label_names") or card.get("labels") or []
+    if isinstance(names, dict):
+        names = [names[str(number)] for number in range(len(names))]
+    return list(map(str, names)), settings
+
+
+def _assumed_card(source: str) -> dict[str, Any]:
+    log.warning(
+        "%s comes without a config.json, so it is taken for a plain ResNet with torchvision's mean "
+        "and deviation. If it is not, fetch that file too.",
+        source,
+    )
+    # timm names a repository after its architecture.
+    of_timm = re.fullmatch(r"timm/(\w+)\.[\w.-]+(@.*)?", source)
+    return {"architecture": of_timm[1]} if of_timm else {}
 
 
 def _files_at(source: str) -> tuple[str, str | None]:
@@ -155,17 +188,46 @@ def _download(name: str) -> tuple[str, str | None]:
     import huggingface_hub
 
     log.info("Getting %s from Hugging Face, or from its cache.", name)
-    try:
-        folder = huggingface_hub.snapshot_download(name, allow_patterns=[FILE_NAME, "config.json"])
-    except Exception as error:  # Its errors share no base class, and vary with its HTTP library.
-        reason = (str(error).strip().splitlines() or [type(error).__name__])[0].rstrip(".")
-        raise UsageError(
-            f"Cannot get {name} from Hugging Face: {reason}. Check the name and the network, set "
-            "HF_TOKEN for a private model, or pass the path of a safetensors file."
-        ) from None
+    repository, _, revision = name.partition("@")
+    wanted: dict[str, Any] = {"allow_patterns": [FILE_NAME, "config.json"]} | (
+        {"revision": revision} if revision else {}
+    )
+    for pause in (*_SECONDS_BEFORE_RETRIES, None):
+        try:
+            folder = str(huggingface_hub.snapshot_download(repository, **wanted))
+            break
+        except (
+            Exception
+        ) as error:  # Its errors share no base class, and vary with its HTTP library.
+            if _status(error) != 429 or pause is None:
+                raise UsageError(
+                    f"Cannot get {name} from Hugging Face: {_why(error, repository)}"
+                ) from None
+            time.sleep(pause)
     if not os.path.exists(os.path.join(folder, FILE_NAME)):
         raise UsageError(f"{name} has no {FILE_NAME}, and pickles are never loaded. Use another.")
     return _files_at(folder)
+
+
+def _status(error: BaseException | None) -> int | None:
+    status = getattr(getattr(error, "response", None), "status_code", None)
+    return status or (_status(error.__cause__) if error else None)
+
+
+def _why(error: Exception, repository: str) -> str:
+    from huggingface_hub.errors import GatedRepoError
+
+    if _status(error) == 429:
+        return "it limits the rate of requests (429). Wait some minutes, or set HF_TOKEN."
+    if isinstance(error, GatedRepoError) or isinstance(error.__cause__, GatedRepoError):
+        return (
+            f"it is gated. Ask for access at https://huggingface.co/{repository}, and set HF_TOKEN."
+        )
+    reason = (str(error).strip().splitlines() or [type(error).__name__])[0].rstrip(".")
+    return (
+        f"{reason}. Check the name and the network, set HF_TOKEN for a private model, or pass the "
+        "path of a safetensors file."
+    )
 
 
 def _read_tensors(content: bytes, source: str) -> dict[str, np.ndarray]:

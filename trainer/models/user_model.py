@@ -32,7 +32,10 @@ _OF_RAW_PIXELS = 50
 def build(builder: Callable[..., keras.Model], num_classes: int, options: Input) -> keras.Model:
     size = options.image_size
     takes_size = "image_size" in inspect.signature(builder).parameters
-    hint = f"It is called with num_classes={num_classes}, and its model with {size} × {size} × 3 images."
+    hint = (
+        f"It is called with num_classes={num_classes}, and its model with {size} × {size} × 3 "
+        "images."
+    )
     with users_code("Model.builder failed", hint):
         model = builder(num_classes=num_classes, **({"image_size": size} if takes_size else {}))
         if not isinstance(model, keras.Model):

@@ -12,10 +12,14 @@ from trainer.pipeline import decoding, order
 from trainer.pipeline.readers import reader_of
 
 
-def fault_in_training(split: Split, stream: order.Stream, steps: int) -> str | None:
+def fault_in_training(
+    split: Split, stream: order.Stream, steps: int, skipping: bool = False
+) -> str | None:
     """Reads again what the next `steps` steps of the stream need."""
     remedy = "Replace or remove it, or set Input.skip_damaged = True."
-    return split.change() or _first_fault(reader_of(split).upcoming(stream, steps), remedy)
+    return split.change() or _first_fault(
+        reader_of(split).upcoming(stream, steps), None if skipping else remedy
+    )
 
 
 def fault_in_validation(split: Split) -> str | None:
@@ -23,11 +27,12 @@ def fault_in_validation(split: Split) -> str | None:
     return split.change() or _first_fault(() if split.mapped_bytes else split.parts(), remedy)
 
 
-def _first_fault(parts: Iterable[samples.Part], remedy: str) -> str | None:
+def _first_fault(parts: Iterable[samples.Part], remedy: str | None) -> str | None:
+    """Without a remedy, an image that cannot be decoded is no fault."""
     for sample in (sample for part in parts for sample in part.samples()):
         if isinstance(sample, samples.Fault):
             return f"{sample} `resnet-trainer verify` lists all such faults."
-        if reason := why_undecodable(sample.content):
+        if remedy and (reason := why_undecodable(sample.content)):
             fault = samples.unreadable(sample.place, reason)
             return f"{fault} {remedy} `resnet-trainer verify` lists all such images."
     return None

@@ -90,19 +90,19 @@ class _EncodedReader(Reader):
             position = first_position + count // width * stream.batch_size + count % width
             return {"item": items, "position": position}
 
-        def crop(one: Batch) -> Batch:
-            sample = load(one["item"])
-            image = shape(sample, one["position"], stream.seed, size, options)
-            return image | {"label": sample["label"]}
+        def crop(sample: reading.Sample, position: tf.Tensor) -> Batch:
+            return shape(sample, position, stream.seed, size, options) | {"label": sample["label"]}
 
-        def crop_or_blank(one: Batch) -> Batch:
-            """A damaged image becomes padding, so that all the others keep their places."""
-            cropped = tf.data.Dataset.from_tensors(one).map(crop).ignore_errors()
+        def transform(one: Batch) -> Batch:
+            loaded = load(one["item"]), one["position"]  # Failing to read is never skipped.
+            if not options.skip_damaged:
+                return crop(*loaded)
+            # A damaged image becomes padding, so that all the others keep their places.
+            cropped = tf.data.Dataset.from_tensors(loaded).map(crop).ignore_errors()
             blank = tf.data.Dataset.from_tensors(blank_rows(cropped.element_spec))
             return cropped.concatenate(blank).take(1).get_single_element()
 
         items = self._training_items(stream, rows).enumerate().map(placed)
-        transform = crop_or_blank if options.skip_damaged else crop
         return for_each_image(items, transform, self.threads(options))
 
     def opener(self) -> Opener:

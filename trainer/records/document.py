@@ -19,7 +19,7 @@ class Record(pydantic.BaseModel):
     model_config = pydantic.ConfigDict(protected_namespaces=(), allow_inf_nan=False)
 
     def to_json(self) -> dict[str, Any]:
-        return self.model_dump(mode="json")
+        return json.loads(json.dumps(self.model_dump()))
 
 
 class Document(Record):
@@ -29,7 +29,9 @@ class Document(Record):
     format_version: int = 1
 
     def write(self, path: str) -> None:
-        storage.store_for(path).write(path, self.model_dump_json(indent=1).encode() + b"\n")
+        # A file name that is not UTF-8 comes out as a JSON escape.
+        content = json.dumps(self.to_json(), indent=1, ensure_ascii=False) + "\n"
+        storage.store_for(path).write(path, content.encode(errors="backslashreplace"))
 
     @classmethod
     def read(cls, path: str) -> Self:
@@ -45,7 +47,7 @@ class Document(Record):
         except pydantic.ValidationError as error:
             first = error.errors()[0]
             reason = f"{'.'.join(map(str, first['loc']))}: {first['msg'].lower()}"
-        except ValueError:
+        except (ValueError, RecursionError):
             reason = "it is not valid JSON"
         except (KeyError, TypeError):
             reason = "it has no format_version"

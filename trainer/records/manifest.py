@@ -38,6 +38,9 @@ class Manifest(Document):
     seed: int | None = None
     short_side: int | None = None
     skipped: list[str] = []
+    upright: bool = False
+    notes: list[str] = []
+    """Of the source, for every run on it to repeat."""
 
 
 class DecodedManifestSplit(ManifestSplit):
@@ -59,6 +62,7 @@ class PrepareJob(Document):
     seed: int
     short_side: int | None
     decoded: bool = False
+    upright: bool = False
 
 
 class FinishedShard(Document):
@@ -68,3 +72,4 @@ class FinishedShard(Document):
     per_class: list[int]
     with_boxes: int
     skipped: list[str]
+    mended: bool = False

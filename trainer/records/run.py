@@ -18,6 +18,10 @@ class DataDescription(Record):
     validation_images: int
     fingerprint: str
     notes: list[str] = []
+    labels_from: str | None = None
+    validation_fingerprint: str | None = None
+    read_as_before: bool = False
+    """Whether the run keeps a reading of its data that a new run would not get."""
 
 
 class Launch(Record):
@@ -34,6 +38,15 @@ class RunDescription(Document):
     settings: dict[str, Any]
     data: DataDescription
     launches: list[Launch] = []
+    run_id: str | None = None
+    classes_version: int = 0
+    validation_version: int = 0
+    """Each rises when `--allow_changes` changes that, which outdates checkpoints or scores."""
+
+    @property
+    def identity(self) -> str:
+        """A run from before `run_id` is known by its first launch."""
+        return self.run_id or f"started at {self.launches[0].started_at if self.launches else ''}"
 
 
 class Scores(Record):
@@ -95,15 +108,24 @@ class Progress(Record):
     epoch_sums: list[float] = [0, 0, 0, 0]
     """Loss, top-1 hits, top-5 hits and images of the epoch so far."""
     history: list[Epoch] = []
+    classes_version: int = 0
+    """That of the run's description when these weights last trained."""
+    validation_version: int = 0
+    outdated_epochs: int = 0
+    """So many of the history's first epochs were scored on other images or classes."""
+
+    @property
+    def current_epochs(self) -> list[Epoch]:
+        return self.history[self.outdated_epochs :]
 
     @property
     def best(self) -> Epoch | None:
-        scored = [(e.validation.top_1, -e.step, e) for e in self.history if e.validation]
+        scored = [(e.validation.top_1, -e.step, e) for e in self.current_epochs if e.validation]
         return max(scored, key=lambda item: item[:2])[2] if scored else None
 
     @property
     def last_evaluated(self) -> Epoch | None:
-        return next((e for e in reversed(self.history) if e.validation), None)
+        return next((e for e in reversed(self.current_epochs) if e.validation), None)
 
 
 class CheckpointMarker(Document):

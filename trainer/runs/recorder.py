@@ -4,8 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import datetime
+import json
+import logging
+import os
 import re
 import time
+import uuid
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
@@ -24,6 +28,7 @@ from trainer.records.run import (
     Scores,
     Summary,
 )
+from trainer.runs import ownership
 from trainer.runs.checkpoints import Checkpoint, Checkpoints, Tensors, weights_sha256
 from trainer.runtime import machine
 from trainer.storage.lock import FolderLock
@@ -31,6 +36,9 @@ from trainer.storage.lock import FolderLock
 if TYPE_CHECKING:
     from trainer.training.plan import Plan
     from trainer.training.step import LoopResult
+
+
+log = logging.getLogger(__name__)
 
 
 class Recorder:
@@ -49,6 +57,15 @@ class Recorder:
             clock.dollars = clock.billed_seconds * price / 3600
             clock.train_dollars = clock.train_seconds * price / 3600
 
+    def continue_under(self, validation_version: int) -> None:
+        progress = self.progress
+        if validation_version != progress.validation_version:
+            log.warning(
+                "The validation data or its classes changed, so the best score starts anew."
+            )
+            progress.validation_version = validation_version
+            progress.outdated_epochs = len(progress.history)
+
     def add_loop(self, steps: int, result: LoopResult) -> None:
         progress, clock = self.progress, self.progress.clock
         progress.step += steps
@@ -60,6 +77,7 @@ class Recorder:
         clock.train_dollars = self._charged(clock.train_dollars, result.seconds)
         self._bill()
         if self.writer:
+            progress.classes_version = self.writer.description.classes_version
             self.writer.check()
 
     @property
@@ -68,8 +86,9 @@ class Recorder:
         step, history = self.progress.step, self.progress.history
         last = history[-1] if history else None
         if last and last.step == step:
-            # Only after `epochs` was lowered can a run end at an epoch that was not evaluated.
-            return last.validation is None and step >= self._plan.timeline.total_steps
+            # A run can end at an epoch that has no score only after changes.
+            unscored = last.validation is None or not self.progress.current_epochs
+            return unscored and step >= self._plan.timeline.total_steps
         return self._plan.timeline.ends_epoch(step)
 
     def close_epoch(
@@ -90,6 +109,7 @@ class Recorder:
         )
         if progress.history and progress.history[-1].step == epoch.step:
             epoch.train = progress.history.pop().train
+            progress.outdated_epochs = min(progress.outdated_epochs, len(progress.history))
         progress.history.append(epoch)
         progress.epoch_sums = [0.0] * len(progress.epoch_sums)
         if self.writer:
@@ -152,12 +172,12 @@ class RunWriter:
         self, folder: RunFolder, checkpoints: Checkpoints, lock: FolderLock, plan: Plan
     ) -> None:
         self._folder, self._checkpoints, self._lock, self._plan = folder, checkpoints, lock, plan
+        self.description = _described(plan, RunDescription.read_if_present(folder.description))
         self._saver = ThreadPoolExecutor(1)
         self._saving: Future[None] | None = None
 
     def begin(self, progress: Progress, summary: Summary, hardware: dict[str, object]) -> None:
         plan, folder = self._plan, self._folder
-        earlier = RunDescription.read_if_present(folder.description)
         launch = Launch(
             started_at=datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
             step=progress.step,
@@ -170,11 +190,9 @@ class RunWriter:
         storage.store_for(folder.config).write(
             folder.config, operative.to_gin(plan.config).encode()
         )
-        RunDescription(
-            settings=operative.to_json(plan.config),
-            data=plan.data,
-            launches=[*(earlier.launches if earlier else []), launch],
-        ).write(folder.description)
+        self.description.launches.append(launch)
+        self.description.write(folder.description)
+        ownership.claim(plan.config.run, self.description)
         self.history(progress.history)
 
     def history(self, epochs: list[Epoch]) -> None:
@@ -209,6 +227,28 @@ class RunWriter:
             self.wait()
 
 
+def _described(plan: Plan, earlier: RunDescription | None) -> RunDescription:
+    now = RunDescription(
+        settings=operative.to_json(plan.config), data=plan.data, run_id=uuid.uuid4().hex
+    )
+    if earlier is None:
+        return now
+    before, data = earlier.data, plan.data
+    now.run_id, now.launches = earlier.identity, earlier.launches
+    now.classes_version, now.validation_version = (
+        earlier.classes_version,
+        earlier.validation_version,
+    )
+    if before.classes != data.classes:
+        now.classes_version += 1
+    if (
+        before.fingerprint != data.fingerprint
+        and before.validation_fingerprint != data.validation_fingerprint
+    ):
+        now.validation_version += 1
+    return now
+
+
 def stored_summary(folder: RunFolder) -> Summary | None:
     try:
         return Summary.read_if_present(folder.summary)
@@ -223,7 +263,18 @@ def record_failure(folder: RunFolder, error: BaseException) -> None:
         if summary.status == "running":
             stopped = isinstance(error, Stopped)
             summary.status, summary.error = ("stopped", None) if stopped else ("failed", str(error))
-            summary.write(folder.summary)
+            try:
+                summary.write(folder.summary)
+            except OSError:
+                if storage.is_remote(folder.path):
+                    raise
+                # A full disk has no room for a second copy, but the file's last block may have.
+                with open(folder.summary, "r+b") as file:
+                    file.write(
+                        json.dumps(summary.to_json())
+                        .encode()
+                        .ljust(os.fstat(file.fileno()).st_size)
+                    )
 
 
 def copy_run(folder: RunFolder, output_dir: str) -> None:
@@ -239,3 +290,4 @@ def copy_run(folder: RunFolder, output_dir: str) -> None:
     for path in [*paths, folder.config, folder.description, folder.history, folder.summary]:
         target = output_dir + path.removeprefix(folder.path)
         storage.store_for(target).write(target, storage.read_bytes(path))
+    ownership.release(output_dir)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import time
 from typing import Any
@@ -9,7 +10,9 @@ from typing import Any
 from trainer import storage
 from trainer.config import Config, operative
 from trainer.errors import UsageError, some_of
+from trainer.records.document import Damaged
 from trainer.records.run import DataDescription, History, RunDescription, RunFolder
+from trainer.runs.checkpoints import Checkpoints
 from trainer.runs.recorder import stored_summary
 from trainer.runtime.peers import Peers
 from trainer.storage import lock
@@ -17,6 +20,10 @@ from trainer.storage import lock
 log = logging.getLogger(__name__)
 
 _SECONDS_FOR_A_FILE_TO_SHOW = 5
+_MISREAD = (
+    "If the files have not changed, the release that began this run read their labels wrongly, and "
+    "its result cannot be trusted. "
+)
 
 
 def check_same_run(folder: RunFolder, config: Config, data: DataDescription) -> bool:
@@ -29,8 +36,9 @@ def check_same_run(folder: RunFolder, config: Config, data: DataDescription) -> 
                 "Restore that file, or choose another --model_dir."
             )
         return False
-    before = {**operative.result_settings(stored.settings), **_data_facts(stored.data)}
-    now = {**operative.result_settings(operative.to_json(config)), **_data_facts(data)}
+    before_data, now_data = _data_facts(stored.data), _data_facts(data)
+    before = {**operative.result_settings(stored.settings), **before_data}
+    now = {**operative.result_settings(operative.to_json(config)), **now_data}
     changes = "".join(
         f"\n  {key}: was {before[key]!r}, now {now[key]!r}"
         for key in now
@@ -39,7 +47,8 @@ def check_same_run(folder: RunFolder, config: Config, data: DataDescription) -> 
     if changes and not config.run.allow_changes:
         raise UsageError(
             f"{folder.path} holds a run with other settings or data:{changes}\n"
-            "Choose another --model_dir, or pass --allow_changes to continue it with these."
+            + (_MISREAD if stored.data.labels_from is None and before_data != now_data else "")
+            + "Choose another --model_dir, or pass --allow_changes to continue it with these."
         )
     if changes:
         log.warning("Continuing the run with changes:%s", changes)
@@ -53,6 +62,27 @@ def _data_facts(data: DataDescription) -> dict[str, Any]:
         "data set validation images": data.validation_images,
         "data set fingerprint": data.fingerprint,
     }
+
+
+def finished_summary(folder: RunFolder) -> dict[str, Any] | None:
+    """Only if its last checkpoint is whole, from which a lost history is then rebuilt."""
+    summary = stored_summary(folder)
+    if not summary or summary.status != "completed":
+        return None
+    checkpoints = Checkpoints(folder.checkpoints)
+    try:
+        history = History(epochs=checkpoints.load(summary.step).progress.history)
+    except Damaged as error:
+        log.warning("The run had finished, but %s", error)
+        return None
+    if summary.best_step and summary.best_step not in checkpoints.steps():
+        log.warning("The run's best checkpoint, of step %d, is gone.", summary.best_step)
+    with contextlib.suppress(Damaged):
+        if History.read_if_present(folder.history) == history:
+            return summary.to_json()
+    log.warning("Rebuilding %s from the last checkpoint.", folder.history)
+    history.write(folder.history)
+    return summary.to_json()
 
 
 def check_nothing_was_lost(folder: RunFolder, leftover_steps: list[int]) -> None:

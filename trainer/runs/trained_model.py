@@ -26,6 +26,12 @@ _OF_ITS_DATA = {
     "Input.num_classes",
     "Input.label_base",
     "Input.holdout_fraction",
+    "Input.train_path",
+    "Input.validation_path",
+    "Input.class_list",
+    "Input.image_column",
+    "Input.label_column",
+    "Input.class_depth",
 }
 _OF_TRAINING_ALONE = {
     "Model.weights": None,
@@ -40,6 +46,7 @@ class TrainedModel:
     """Its model and preprocessing, under whatever the user has set now."""
     classes: list[str]
     source: RunFolder | pretrained.Pretrained
+    classes_version: int = 0
 
     def named_after(self, data_classes: list[str]) -> TrainedModel:
         """Weights without class names take the data's, if only one order is likely."""
@@ -76,6 +83,11 @@ class TrainedModel:
                 )
             if best.step != checkpoint.progress.step:
                 checkpoint = checkpoints.load(best.step)
+        if checkpoint.progress.classes_version != self.classes_version:
+            raise UsageError(
+                f"The checkpoint of step {checkpoint.progress.step:,} in {self.source.path} was "
+                "trained on other classes than the run has now. Train on with the new ones first."
+            )
         wanted = (MODEL, AVERAGE) if self.config.recipe.ema_decay else MODEL
         tensors = {name: v for name, v in checkpoint.tensors.items() if name.startswith(wanted)}
         return tensors, checkpoint.progress.step
@@ -126,7 +138,7 @@ def locate(config: Config) -> TrainedModel:
         # So that the result is labelled, with the plain one beside it.
         chosen = {"Input.eval_image_size": chosen.pop("Input.image_size")} | chosen
     config = trained.updated(chosen | _OF_TRAINING_ALONE)
-    return TrainedModel(config, description.data.classes, folder)
+    return TrainedModel(config, description.data.classes, folder, description.classes_version)
 
 
 def _is_training_code(key: str, value: object) -> bool:

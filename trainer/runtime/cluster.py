@@ -48,6 +48,8 @@ def _parse(text: str) -> Cluster:
         config = json.loads(text)
     except json.JSONDecodeError as error:
         raise ValueError(f"it is not JSON ({error.msg}, at character {error.pos})") from None
+    except RecursionError:
+        raise ValueError("it nests brackets too deeply") from None
     if not isinstance(config, dict):
         raise ValueError("it is not a JSON object")
     if not config:

@@ -19,10 +19,11 @@ _NOISE = (
     rb"|.*Unable to register cu\w+ factory"
 )
 _FILTER = f"""
-import os, re, sys
+import contextlib, os, re, sys
 for line in sys.stdin.buffer:
     if not re.match({_NOISE!r}, line):
-        os.write(2, line)
+        with contextlib.suppress(OSError):
+            os.write(2, line)
 """
 # M_TRIM_THRESHOLD, M_TOP_PAD and M_MMAP_THRESHOLD.
 _MALLOC_SETTINGS = {-1: 2**30, -2: 2**26, -3: 2**25}

@@ -1,4 +1,4 @@
-"""SIGTERM, Ctrl-C and bus errors.
+"""SIGTERM, SIGHUP, Ctrl-C and bus errors.
 
 TensorFlow's own pre-emption handlers are no use here: they query a metadata server on any
 machine, and ignore SIGTERM on Google Cloud.
@@ -16,7 +16,7 @@ from types import FrameType
 from trainer.errors import Stopped
 from trainer.runtime import process
 
-_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _SECONDS_TO_NOTICE = 5
 
 
@@ -25,6 +25,8 @@ class StopRequest:
 
     def __init__(self) -> None:
         self.signal: int | None = None
+        self.received: int | None = None
+        """Set at once, even while the main thread is inside TensorFlow."""
         self._deferred = False
         self.when_stuck: list[Callable[[Stopped], None]] = []
         """Called, last first, if a compile keeps the main thread from a signal it would raise."""
@@ -69,7 +71,9 @@ def watch_signals() -> Iterator[StopRequest]:
     os.set_blocking(write_end, False)
     threading.Thread(target=_watch, args=(read_end, request), daemon=True).start()
     earlier_pipe = signal.set_wakeup_fd(write_end, warn_on_full_buffer=False)
-    earlier = {number: signal.signal(number, request._handle) for number in _SIGNALS}
+    under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    handled = [number for number in _SIGNALS if not (number == signal.SIGHUP and under_nohup)]
+    earlier = {number: signal.signal(number, request._handle) for number in handled}
     try:
         yield request
     except Exception as error:
@@ -113,7 +117,7 @@ def _watch(pipe: int, request: StopRequest) -> None:
         if received[0] == signal.SIGINT and asked_once:
             os._exit(128 + signal.SIGINT)
         if received[0] in _SIGNALS and not asked_once:
-            asked_once = True
+            asked_once, request.received = True, received[0]
             timer = threading.Timer(_SECONDS_TO_NOTICE, request._give_up_waiting, received[:1])
             timer.daemon = True
             timer.start()

@@ -4,12 +4,24 @@ from __future__ import annotations
 
 import contextlib
 import os
+from collections.abc import Iterator
 from typing import BinaryIO
 
 from trainer.storage.store import Entry, Stat
 
 # SageMaker's markers, which come and go beside the files that it uploads.
 _PASSING = (".sagemaker-uploading", ".sagemaker-uploaded")
+
+
+@contextlib.contextmanager
+def errors_naming(path: str) -> Iterator[None]:
+    """A failed write, as on a full disk, names no file by itself."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno and (not error.filename or str(error.filename).endswith(".partial")):
+            error.filename = path
+        raise
 
 
 class LocalStore:
@@ -39,9 +51,10 @@ class LocalStore:
         os.makedirs(folder, exist_ok=True)
         partial = os.path.join(folder, f".{name}.{os.getpid()}.partial")
         try:
-            with open(partial, "wb") as file:
-                file.write(content)
-            self.move_in(partial, path)
+            with errors_naming(path):
+                with open(partial, "wb") as file:
+                    file.write(content)
+                self.move_in(partial, path)
         finally:
             self.remove(partial)
 

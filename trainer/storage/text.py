@@ -2,8 +2,10 @@
 
 import csv
 import io
+import json
 import math
 from collections.abc import Iterable
+from typing import Any
 
 import charset_normalizer
 
@@ -15,6 +17,15 @@ _ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 
 def read_text(path: str) -> str:
     return decode_text(storage.read_bytes(path), path)
+
+
+def read_json(path: str) -> Any:
+    try:
+        return json.loads(read_text(path))
+    except (ValueError, RecursionError):
+        raise UsageError(
+            f"{path} is damaged: it is not valid JSON. Correct it, or fetch it again."
+        ) from None
 
 
 def decode_text(content: bytes, source: str = "The file") -> str:

@@ -56,6 +56,7 @@ class Feed:
     def __init__(self, config: Config, devices: Devices, split: Split, layout: BatchLayout) -> None:
         self._config, self._devices, self._split, self._layout = config, devices, split, layout
         self._rows: list[range] = []
+        self._skips = config.input.skip_damaged
 
     def start(self, first_step: int, image_size: int) -> Any:
         self._rows = []
@@ -77,7 +78,9 @@ class Feed:
         buffer = min(self._config.input.shuffle_buffer, _SAMPLE_BUFFER)
         stream = Stream(self._config.recipe.seed, 1, range(1), 0, buffer)
         count = min(_SAMPLE_IMAGES, self._layout.replica_batch)
-        with input_errors_named(lambda: diagnosis.fault_in_training(self._split, stream, count)):
+        with input_errors_named(
+            lambda: diagnosis.fault_in_training(self._split, stream, count, self._skips)
+        ):
             batch = next(iter(self._batches(stream, image_size, count)))
         with tf.device("CPU:0"):
             pixels = on_device.augment(batch, self._config.input).pixels
@@ -96,7 +99,9 @@ class Feed:
     def _find_fault(self, first_step: int, steps: int) -> str | None:
         # The devices' buffers run a few batches ahead of the step.
         faults = (
-            diagnosis.fault_in_training(self._split, self._stream(rows, first_step), steps + 4)
+            diagnosis.fault_in_training(
+                self._split, self._stream(rows, first_step), steps + 4, self._skips
+            )
             for rows in self._rows
         )
         return next(filter(None, faults), None)

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 from trainer.config import Config, Recipe
 from trainer.config.user_code import described
-from trainer.errors import UsageError
+from trainer.datasets.labels.classes import readable_name
+from trainer.errors import UsageError, printable, some_of
 from trainer.monitor import format_bytes
 from trainer.records.run import DataDescription
 from trainer.runtime import machine
@@ -247,6 +248,8 @@ class Plan:
             + chosen("resize_on", f"; resized on the {choices.resize_on}"),
             "Data": f"{data.train_images:,} training and {data.validation_images:,} validation "
             f"images in {len(data.classes):,} classes ({data.form})",
+            "Classes": some_of(map(readable_name, data.classes), 6)
+            + (f"; labels from {printable(data.labels_from)}" if data.labels_from else ""),
             **({"Memory": self._decoded_fit} if self.decoded_bytes else {}),
             "Batch": f"{layout.global_batch:,} = {layout.replicas} (replicas) × "
             f"{layout.accumulation_steps} (accumulation) × {layout.replica_batch} {batch_norm}",

@@ -13,21 +13,27 @@ from trainer.config import Config, Input, Runtime, operative
 from trainer.datasets.cache import IndexCache
 from trainer.datasets.discovery import check_readable_in_place, discover, open_images
 from trainer.datasets.image_set import ImageSet
+from trainer.datasets.labels.classes import are_numbers
 from trainer.datasets.source import Request, Source
 from trainer.errors import TrainerError, UsageError
 from trainer.models import pretrained
 from trainer.monitor import Monitor
-from trainer.records.run import RunFolder
-from trainer.runs import resuming, trained_model
+from trainer.records.run import RunDescription, RunFolder
+from trainer.runs import ownership, resuming, trained_model
 from trainer.runs.callbacks import Callback, created
+from trainer.runs.earlier_readings import opened_as_before
 from trainer.runtime import choices, health, process
 from trainer.runtime.cluster import read_cluster
 from trainer.runtime.peers import Peers
 from trainer.runtime.signals import StopRequest, bus_errors_handled, watch_signals
+from trainer.runtime.watchdog import Watchdog
 from trainer.storage.lock import FolderLock, held
 from trainer.training import breakdown, plan
 from trainer.training.optimizers import optimizer_of
 from trainer.training.timeline import Timeline
+
+# The fingerprint covers the classes, and the others may hold paths.
+_OF_THIS_MACHINE = ("classes", "notes", "labels_from")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,7 +64,12 @@ def for_training(
     optimizer_of(config.recipe)
     config = _with_absolute_paths(config)
     with watch_signals() as stop, contextlib.ExitStack() as stack:
-        source = find_data(config.input, config.runtime)
+        monitor = stack.enter_context(Watchdog(config.runtime, stop, peers, monitor))
+        stored = None
+        if config.run.model_dir and not dry_run:
+            stored = RunDescription.read_if_present(RunFolder(config.run.model_dir).description)
+        if not stored:  # Before the folder is made, and before waiting for the other workers.
+            find_data(config.input, config.runtime)
         config, start_from = trained_model.starting_point(config)
         if not (config.run.model_dir or dry_run):
             raise UsageError("No run folder was named. Pass --model_dir, or bind Run.model_dir.")
@@ -66,14 +77,24 @@ def for_training(
         lock = FolderLock(folder.path)
         if not dry_run:
             lock = _join(config, peers, stop, monitor, folder, stack)
+            if peers.is_chief:
+                ownership.check(config.run, stored)
             cache = IndexCache(folder.data_index, write_run_copy=peers.is_chief)
         callbacks = created([*config.run.callbacks, *callbacks] if peers.is_chief else [])
-        images = open_images(source, Request(config.input, cache=cache, monitor=monitor))
+        images = opened_as_before(
+            lambda request: open_images(find_data(request.options, config.runtime), request),
+            Request(config.input, cache=cache, monitor=monitor),
+            stored.data if stored else None,
+        )
         Timeline.of(config.recipe, images.splits["train"].images)
         if not dry_run:
             stack.enter_context(read_faults_named(images, peers, monitor.abort))
             data = images.describe()
-            facts = {f"data {k}": value for k, value in data.to_json().items() if k != "classes"}
+            facts = {
+                f"data {k}": value
+                for k, value in data.to_json().items()
+                if k not in _OF_THIS_MACHINE
+            }
             peers.require_same(facts, "Give all the same data set.")
             same_run = resuming.check_same_run(folder, config, data)
         job = Job(
@@ -97,9 +118,6 @@ def _join(
     lock = stack.enter_context(held(folder.path)) if peers.is_chief else FolderLock(folder.path)
     if config.run.shared_folder:
         resuming.check_folder_is_shared(folder, lock.token, peers)
-    for other in (config.run.output_dir, config.run.tensorboard_dir):
-        if other and peers.is_chief:
-            storage.check_writable(storage.join(other, "summary.json"))
     return lock
 
 
@@ -108,12 +126,13 @@ def for_evaluation(
     config: Config, monitor: Monitor
 ) -> Iterator[tuple[Job, trained_model.TrainedModel]]:
     launched_at, peers = time.monotonic(), _peers(config)
-    with watch_signals() as stop:
+    with watch_signals() as stop, Watchdog(config.runtime, stop, peers, monitor) as monitor:
         trained = trained_model.locate(_with_absolute_paths(config))
         config = trained.config
         if peers.is_chief:
             breakdown.check_destinations(config.run)
-        request = Request(config.input, ("validation",), monitor=monitor)
+        numbered = isinstance(trained.source, RunFolder) and are_numbers(trained.classes)
+        request = Request(config.input, ("validation",), monitor=monitor, numbers_only=numbered)
         images = open_images(find_data(config.input, config.runtime), request)
         trained = trained.named_after(images.classes)
         images = images.for_model(trained.classes)
@@ -150,8 +169,8 @@ def _with_absolute_paths(config: Config) -> Config:
 
 
 def find_data(options: Input, runtime: Runtime) -> Source:
-    source = discover(options.data_dir)
-    check_readable_in_place(source.root, source.packed)
+    source = discover(options.data_dir, options)
+    check_readable_in_place(source.root, source.packed, options)
     pod = process.tpu_name(runtime.tpu) if runtime.device == "auto" else None
     if pod and source.memory_mapped:
         raise UsageError(

@@ -7,18 +7,20 @@ from __future__ import annotations
 
 import dataclasses
 import logging
+import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from trainer import storage
-from trainer.config import Config, operative
-from trainer.errors import Stopped
+from trainer.config import Config, operative, user_code
+from trainer.datasets.sanity import most_damaged
+from trainer.errors import Stopped, UsageError
 from trainer.monitor import Monitor, Update, format_dollars
-from trainer.records.run import Epoch, Progress, RunFolder, Scores, Summary
+from trainer.records.run import Epoch, Progress, RunDescription, RunFolder, Scores, Summary
 from trainer.runs import resuming
 from trainer.runs.callbacks import Callbacks
 from trainer.runs.checkpoints import Checkpoints, weights_sha256, with_average
-from trainer.runs.recorder import Recorder, RunWriter, copy_run, record_failure, stored_summary
+from trainer.runs.recorder import Recorder, RunWriter, copy_run, record_failure
 from trainer.runtime import health, machine
 from trainer.storage.lock import FolderLock
 from trainer.training import preflight
@@ -47,8 +49,9 @@ def train(
     with checked as (job, folder, lock):
         if dry_run:
             return describe(job)
-        summary = stored_summary(folder) if job.same_run else None
-        finished = summary.to_json() if summary and summary.status == "completed" else None
+        finished = (
+            resuming.finished_summary(folder) if job.same_run and job.peers.is_chief else None
+        )
         result, signal = job.peers.exchange(finished)[0], None
         if result:
             log.info("The run in %s has already finished.", folder.path)
@@ -117,6 +120,7 @@ def run(job: Job, folder: RunFolder, lock: FolderLock) -> tuple[dict[str, Any], 
             callbacks = Callbacks([board, profiler, *job.callbacks])
             peers.last_words = lambda error: record_failure(folder, error)
         recorder = Recorder(plan, progress, job.launched_at, writer)
+        recorder.continue_under(peers.exchange(writer and writer.description.validation_version)[0])
         pacer = Pacer(config, plan.timeline, peers, job.stop)
         loop = TrainingLoop(
             plan,
@@ -201,10 +205,37 @@ def _restore(
         return plan, Progress(steps_per_epoch=plan.timeline.steps_per_epoch)
     state.write(with_average(checkpoint.tensors, wanted=bool(job.config.recipe.ema_decay)))
     progress = checkpoint.progress
+    before = Timeline(job.config.recipe, progress.steps_per_epoch, progress.origin)
     timeline = plan.timeline.continuing(progress.step, progress.origin, progress.steps_per_epoch)
     progress.origin, progress.steps_per_epoch = timeline.origin, timeline.steps_per_epoch
     log.info("Resuming from step %d of %d.", progress.step, timeline.total_steps)
-    return dataclasses.replace(plan, timeline=timeline), progress
+    plan = dataclasses.replace(plan, timeline=timeline)
+    if not job.same_run and (stored := RunDescription.read_if_present(folder.description)):
+        _check_changes(plan, progress, stored, before)
+    return plan, progress
+
+
+def _check_changes(
+    plan: Plan, progress: Progress, stored: RunDescription, before: Timeline
+) -> None:
+    from trainer.training.schedule import learning_rate
+
+    if stored.data.classes != plan.data.classes and progress.step >= plan.timeline.total_steps:
+        raise UsageError(
+            "The run has no steps left in which to learn the new classes, so its weights would be "
+            "scored under names that they never saw. Raise Recipe.epochs, or start a new run."
+        )
+    recipe = {
+        k: v
+        for k, v in stored.settings.items()
+        if k.startswith("Recipe.") and k not in user_code.KEYS
+    }
+    before = dataclasses.replace(before, recipe=Config().updated(recipe).recipe)
+    was, now = (
+        float(learning_rate(one, max(progress.step - 1, 0))) for one in (before, plan.timeline)
+    )
+    if not math.isclose(was, now, rel_tol=0.01):
+        log.warning("With these changes the learning rate goes from %.3g to %.3g.", was, now)
 
 
 @dataclasses.dataclass
@@ -272,6 +303,7 @@ class TrainingLoop:
         with self.feed.errors_named(self.step - timeline.origin, steps):
             result = self.train_step.run(batches, steps)
         self._count_skipped_steps()
+        self._check_damage(steps, result.skipped_images)
         self.recorder.add_loop(steps, result)
         self.pacer.measured(steps, result.seconds)
         scores = Scores.of_sums(result.sums.tolist())
@@ -292,6 +324,24 @@ class TrainingLoop:
         }
         known = {name: float(value) for name, value in metrics.items() if value is not None}
         self.callbacks.call("on_steps", self.step, known)
+
+    def _check_damage(self, steps: int, skipped: int) -> None:
+        """Before the steps are recorded, so that no checkpoint holds a stretch of grey images."""
+        progress, options = self.recorder.progress, self.plan.config.input
+        earlier = progress.history[-1].skipped_images if progress.history else 0
+        in_epoch, images = (
+            progress.clock.skipped_images - earlier + skipped,
+            self.plan.data.train_images,
+        )
+        in_loop = steps * self.plan.layout.global_batch
+        most_of_a_loop = skipped > max(max(options.max_damaged_share, 0.5) * in_loop, 7)
+        if options.skip_damaged and (in_epoch > most_damaged(images, options) or most_of_a_loop):
+            raise UsageError(
+                f"{skipped:,} of the last {in_loop:,} images could not be decoded, and "
+                f"{in_epoch:,} in this epoch, which is more than Input.max_damaged_share = "
+                f"{options.max_damaged_share:g} allows. The checkpoints are whole. "
+                "`resnet-trainer verify` lists those images."
+            )
 
     def _end_epoch(self) -> bool:
         """False if a signal cut the evaluation short; the next launch then makes it."""

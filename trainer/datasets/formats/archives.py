@@ -1,4 +1,4 @@
-"""Tar files, read where they lie: ImageNet's official archives, and WebDataset."""
+"""Tar files, read where they lie, and ImageNet's official archives."""
 
 from __future__ import annotations
 
@@ -17,14 +17,13 @@ from trainer import storage
 from trainer.datasets import listing
 from trainer.datasets.image_set import ImageSet
 from trainer.datasets.labels import label_files
-from trainer.datasets.labels.classes import in_label_order, name_labels
+from trainer.datasets.labels.classes import in_label_order
 from trainer.datasets.samples import Item
 from trainer.datasets.source import PackedFiles, Request
 from trainer.datasets.split import IndexedSplit
-from trainer.errors import UsageError, some_of
+from trainer.errors import UsageError
 
 _OFFICIAL = re.compile(r"ilsvrc2012_img_(?P<split>train|val)\.tar")
-_WEBDATASET = re.compile(r"(?:.*[-_])?(?P<split>train|validation|val)[-_]\d+\.tar")
 _PACKED = "its images are packed in tar files"
 
 
@@ -53,7 +52,7 @@ class _Member(NamedTuple):
     size: int
 
 
-def _members(path: str, file: IO[bytes], start: int = 0) -> Iterator[_Member]:
+def members_of(path: str, file: IO[bytes], start: int = 0) -> Iterator[_Member]:
     """The files of the tar that begins at `start`. Only headers are read."""
     try:
         file.seek(start)
@@ -86,7 +85,7 @@ class OfficialArchives(PackedFiles):
         if "validation" in paths:
             with storage.store_for(self.root).open(paths["validation"]) as file:
                 members = sorted(
-                    m for m in _members(paths["validation"], file) if listing.is_image(m.name)
+                    m for m in members_of(paths["validation"], file) if listing.is_image(m.name)
                 )
             names = [member.name for member in members]
             base = request.options.label_base
@@ -96,6 +95,7 @@ class OfficialArchives(PackedFiles):
         classes = in_label_order(name for members in found.values() for _, name in members)
         label_of = {name: label for label, name in enumerate(classes)}
         images = ImageSet(self.form, self.root, classes, {}, notes=notes)
+        images.labels_from = "the archives, and the devkit, a label file or the standard list"
         for split, pairs in found.items():
             items = [Item(paths[split], m.offset, m.size, m.name, label_of[c]) for m, c in pairs]
             images.splits[split] = MemberSplit(self.root, self.files[split], items)
@@ -108,56 +108,11 @@ class OfficialArchives(PackedFiles):
         def of_class(inner: _Member) -> list[tuple[_Member, str]]:
             name = posixpath.basename(inner.name)[: -len(".tar")]
             with store.open(path) as file:
-                members = _members(f"{inner.name} in {path}", file, inner.offset)
+                members = members_of(f"{inner.name} in {path}", file, inner.offset)
                 return [(m, name) for m in sorted(members) if listing.is_image(m.name)]
 
         with store.open(path) as file:
-            inner = sorted(m for m in _members(path, file) if m.name.lower().endswith(".tar"))
+            inner = sorted(m for m in members_of(path, file) if m.name.lower().endswith(".tar"))
         return [
             member for members in request.each("Listing", of_class, inner) for member in members
         ]
-
-
-class WebDataset(PackedFiles):
-    PATTERN = _WEBDATASET
-    form = "WebDataset"
-    packed = _PACKED
-
-    def index(self, request: Request) -> ImageSet:
-        for names in self.files.values():
-            numbers = {int(re.findall(r"\d+", name)[-1]) for name in names}
-            if gaps := sorted(set(range(min(min(numbers), 1), max(numbers))) - numbers):
-                raise UsageError(
-                    f"{self.root} has {names[-1]} but lacks the numbers {some_of(gaps)} before it. "
-                    "Download those shards too."
-                )
-        found = {
-            split: [item for items in request.each("Listing", self._items, names) for item in items]
-            for split, names in self.files.items()
-        }
-        of_imagenet = any("imagenet1k" in names[0].lower() for names in self.files.values())
-        stored = {item.label for items in found.values() for item in items}
-        naming = name_labels(self.root, stored, request.options, 0, of_imagenet=of_imagenet)
-        images = ImageSet.named(self.form, self.root, naming)
-        for split, items in found.items():
-            relabelled = [item._replace(label=naming.label_map[item.label]) for item in items]
-            images.splits[split] = MemberSplit(self.root, self.files[split], relabelled)
-        images.check_classes()
-        return images
-
-    def _items(self, name: str) -> list[Item]:
-        path, items = storage.join(self.root, name), []
-        with storage.store_for(path).open(path) as file:
-            members = {member.name: member for member in _members(path, file)}
-            for image in filter(listing.is_image, members):
-                label_name = image.rpartition(".")[0] + ".cls"
-                try:
-                    file.seek(members[label_name].offset)
-                    label = int(file.read(members[label_name].size))
-                except (KeyError, ValueError):
-                    raise UsageError(
-                        f"{image} in {path} has no label. It needs a {label_name} that holds a "
-                        "whole number."
-                    ) from None
-                items.append(Item(path, members[image].offset, members[image].size, image, label))
-        return items

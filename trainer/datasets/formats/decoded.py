@@ -51,7 +51,7 @@ class DecodedPixels(PackedFiles):
         manifest = DecodedManifest.read_if_present(path)
         if manifest is None:
             raise UsageError(f"{path} is missing, and decoded data needs it. {_REMEDY}")
-        images = ImageSet(self.form, self.root, manifest.classes, {})
+        images = ImageSet.of_manifest(self.form, self.root, manifest)
         for name in filter(manifest.splits.__contains__, request.splits):
             listed = manifest.splits[name]
             files = [listed.index, *listed.shards]
@@ -105,8 +105,7 @@ class DecodedSplit(IndexedSplit):
     files: list[Shard]
     index: PixelIndex
     labels: np.ndarray
-    stats: list[Stat]
-    """Of the files, when the split was opened."""
+    stats: Sequence[Stat] = ()
 
     @property
     def names(self) -> list[str]:  # type: ignore[override]
@@ -156,18 +155,6 @@ class DecodedSplit(IndexedSplit):
             shape=(int(height), int(width)),
             boxes=self.index.boxes[end - self.index.box_counts[number] : end].T.tolist(),
         )
-
-    def change(self) -> str | None:
-        """Memory-mapped pixels follow their file, and nothing checks them as they are read."""
-        for name, before in zip(self.names, self.stats, strict=True):
-            path = storage.join(self.folder, name)
-            store = storage.store_for(path)
-            if not store.exists(path) or store.stat(path) != before:
-                return (
-                    f"{path} was cut, changed or removed while it was being read. Restore it, and "
-                    "run the same command again."
-                )
-        return None
 
     def items_at(self, indices: Sequence[int]) -> list[Item]:
         return list(map(self.item, indices))

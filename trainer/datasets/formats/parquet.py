@@ -1,28 +1,36 @@
-"""Hugging Face parquet files, with the columns `image` and `label`."""
+"""Parquet files, as Hugging Face's `datasets` writes them. Columns are found by their types."""
 
 from __future__ import annotations
 
 import collections
 import dataclasses
 import json
-import os
 import posixpath
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 from trainer import storage
+from trainer.config import Input
 from trainer.datasets.image_set import ImageSet
-from trainer.datasets.labels.classes import name_labels
-from trainer.datasets.samples import Fault, Item, Sample
-from trainer.datasets.source import PackedFiles, Request, check_complete
-from trainer.datasets.split import Catalogue, ShardedSplit
-from trainer.datasets.workers import in_parallel
-from trainer.errors import UsageError
+from trainer.datasets.labels import class_lists
+from trainer.datasets.labels.classes import name_labels, with_wordnet_ids
+from trainer.datasets.samples import Fault, Sample
+from trainer.datasets.source import Request, ShardedSource, check_complete
+from trainer.datasets.split import ShardedSplit
+from trainer.errors import LayoutError, UsageError, printable, some_of
 
-_FILE = re.compile(r"(?P<split>train|validation|valid|val)(?:[-_]\d.*)?\.parquet")
-_IMAGENET_FILES = ("-of-00294.parquet", "-of-00014.parquet")
+
+class _Columns(NamedTuple):
+    image: str = "image"
+    label: str = "label"
+
+
+class _Labels(NamedTuple):
+    columns: _Columns
+    values: list[Any]
+    names: list[str] | None
 
 
 @contextmanager
@@ -32,74 +40,143 @@ def _opened(path: str) -> Iterator[Any]:
 
     try:
         with storage.store_for(path).open(path) as file:
-            table = pyarrow.parquet.ParquetFile(file)
-            if not {"image", "label"} <= set(table.schema_arrow.names):
-                raise UsageError(
-                    f"{path} has the columns {', '.join(table.schema_arrow.names)}. "
-                    "Name them image and label."
-                )
-            yield table
-    except (pyarrow.ArrowException, OSError) as error:
+            yield pyarrow.parquet.ParquetFile(file)
+    except (pyarrow.ArrowException, OSError, json.JSONDecodeError) as error:
         raise UsageError(f"{path} cannot be read ({error}). Download it again.") from None
 
 
-def rows(path: str) -> Iterator[tuple[bytes, str | None, int]]:
+def rows(path: str, columns: _Columns | None = None) -> Iterator[tuple[bytes, str | None, Any]]:
     """Each image's bytes, file name and stored label."""
+    image_key, label_key = columns = columns or _Columns()
     with _opened(path) as table:
-        for batch in table.iter_batches(64, columns=["image", "label"], use_threads=False):
+        for batch in table.iter_batches(64, columns=list(columns), use_threads=False):
             for row in batch.to_pylist():
-                image = row["image"] if isinstance(row["image"], dict) else {"bytes": row["image"]}
-                yield image.get("bytes") or b"", image.get("path"), row["label"]
+                image = row[image_key]
+                if not isinstance(image, dict):
+                    image = {"path" if isinstance(image, str) else "bytes": image}
+                yield image.get("bytes") or b"", image.get("path"), row[label_key]
 
 
-def _labels_and_names(path: str) -> tuple[list[int], list[str] | None]:
+def _labels_of(path: str, options: Input) -> _Labels:
     with _opened(path) as table:
-        labels = table.read(columns=["label"])["label"].to_pylist()
-        described = json.loads((table.schema_arrow.metadata or {}).get(b"huggingface", "{}"))
-    if not all(isinstance(label, int) for label in labels):
-        raise UsageError(f"{path} has labels that are not whole numbers. Give every row one.")
-    return labels, described.get("info", {}).get("features", {}).get("label", {}).get("names")
+        schema = table.schema_arrow
+        described = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
+        features = described.get("info", {}).get("features") or {}
+
+        def of_type(kind: str) -> list[str]:
+            return [
+                k for k, v in features.items() if isinstance(v, dict) and v.get("_type") == kind
+            ]
+
+        def column(stated: str | int | None, what: str, *candidates: list[str]) -> str:
+            found = (
+                [
+                    schema.names[stated - 1]
+                    if isinstance(stated, int) and stated <= len(schema)
+                    else stated
+                ]
+                if stated
+                else next(filter(None, candidates), [])
+            )
+            if len(found) != 1 or found[0] not in schema.names:
+                raise LayoutError(
+                    f"Cannot tell which column of {path} holds the {what}: it has "
+                    f"{some_of(schema.names, 20)}."
+                )
+            return str(found[0])
+
+        def titled(*titles: str) -> list[str]:
+            return [name for name in schema.names if name.lower() in titles]
+
+        with_bytes = [field.name for field in schema if "binary" in str(field.type)]
+        image = column(
+            options.image_column, "images", titled("image"), of_type("Image"), with_bytes
+        )
+        others = [name for name in schema.names if name != image]
+        by_title = (titled("label"), of_type("ClassLabel"), titled("labels", "class", "target"))
+        label = column(options.label_column, "labels", *by_title, others)
+        values = table.read(columns=[label])[label].to_pylist()
+    feature = features.get(label)
+    return _Labels(
+        _Columns(image, label), values, feature.get("names") if isinstance(feature, dict) else None
+    )
 
 
-class ParquetFiles(PackedFiles):
-    PATTERN = _FILE
+class ParquetFiles(ShardedSource):
+    SHARD = re.compile(r".*\.parquet(-\d+-of-\d+)?")
     form = "Hugging Face parquet"
     packed = "its images are packed in parquet files"
 
     def index(self, request: Request) -> ImageSet:
-        counts, per_label, names = {}, {}, None
-        for split, files in self.files.items():
-            check_complete(self.root, files)
-            paths = [storage.join(self.root, name) for name in files]
-            read = request.each("Listing", _labels_and_names, paths)
-            counts[split] = [len(labels) for labels, _ in read]
-            per_label[split] = collections.Counter(n for labels, _ in read for n in labels)
-            for path, (_, own_names) in zip(paths, read, strict=True):
-                if names and own_names and own_names != names:
+        options, read, notes = request.options, {}, []
+        for split, (folder, files) in self.shards.items():
+            check_complete(folder, files)
+            read[split] = request.each(
+                "Listing", lambda path: _labels_of(path, options), self.paths(split)
+            )
+        counted = {
+            s: collections.Counter(_hashable(v) for one in own for v in one.values)
+            for s, own in read.items()
+        }
+        if self.test_split and len(counted["validation"]) < 2:
+            del counted["validation"], read["validation"]
+            notes.append(f"{self.test_split} has no labels, so it cannot serve for validation.")
+        stored = {label for counter in counted.values() for label in counter}
+        names, source = self._names(read, stored, options)
+        words = tuple(names.values()) if any(isinstance(label, str) for label in stored) else ()
+        number_of = {word: number for number, word in enumerate(words)}
+        per_label = {
+            s: {number_of.get(k, k): n for k, n in own.items()} for s, own in counted.items()
+        }
+        labels = {label for counter in per_label.values() for label in counter}
+        naming = name_labels(
+            self.root, labels, options, 0, names if words else with_wordnet_ids(names)
+        )
+        images = ImageSet.named(self.form, self.root, naming)
+        images.labels_from = source
+        images.notes += notes
+        for split, own in read.items():
+            counts = [len(one.values) for one in own]
+            images.splits[split] = ParquetSplit(
+                *self.shards[split], counts, naming.label_map, own[0].columns, words
+            )
+        images.check_classes({split: naming.per_class(n) for split, n in per_label.items()})
+        return images
+
+    def _names(
+        self, read: dict[str, list[_Labels]], stored: set[Any], options: Input
+    ) -> tuple[dict[int, str], str]:
+        names, column = None, ""
+        for split, own in read.items():
+            for path, one in zip(self.paths(split), own, strict=True):
+                if names and one.names and one.names != names:
                     raise UsageError(
                         f"{path} numbers its classes unlike the files before it. "
                         "Save all the splits with one list of class names."
                     )
-                names = names or own_names
-        # Hugging Face's ImageNet names its classes in English, and two of them alike.
-        of_imagenet = (
-            len(names) == 1000 and names[0].startswith("tench")
-            if names
-            else any(files[0].endswith(_IMAGENET_FILES) for files in self.files.values())
-        )
-        naming = name_labels(
-            self.root,
-            {label for counter in per_label.values() for label in counter},
-            request.options,
-            0,
-            names=dict(enumerate(names)) if names and not of_imagenet else None,
-            of_imagenet=of_imagenet,
-        )
-        images = ImageSet.named(self.form, self.root, naming)
-        for split, files in self.files.items():
-            images.splits[split] = ParquetSplit(self.root, files, counts[split], naming.label_map)
-        images.check_classes({split: naming.per_class(n) for split, n in per_label.items()})
-        return images
+                names, column = names or one.names, f"the column {one.columns.label}"
+        if stored and all(isinstance(label, str) and label for label in stored):
+            return dict(enumerate(sorted(stored))), column
+        if not all(isinstance(label, int) for label in stored):
+            raise LayoutError(
+                f"In {self.root}, {column} does not give each row one number or name."
+            )
+        own_names = dict(enumerate(names or ()))
+        if names and (beyond := [label for label in stored if label >= len(names)]):
+            raise UsageError(
+                f"{self.root} has the label {beyond[0]}, but names {len(names):,} classes."
+            )
+        if (names and not options.class_list) or min(stored, default=-1) < 0:
+            return own_names, column
+        if not (listed := class_lists.find(self.label_places, options)):
+            return {}, column
+        stated = listed.for_labels(stored, options.label_base or 0)
+        class_lists.check_agree(column, own_names, listed.path, stated)
+        return stated, f"{column}, numbered by {listed.path}"
+
+
+def _hashable(value: Any) -> Any:
+    return repr(value).encode() if isinstance(value, list | dict) else value
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -108,41 +185,29 @@ class ParquetSplit(ShardedSplit):
     names: list[str]
     counts: list[int]
     label_map: list[int]
-    unpacked_to_prepare = True
+    columns: _Columns | None = None
+    words: tuple[str, ...] = ()
+    """The stored labels in the order of `label_map`, if they are not numbers."""
 
     def samples(self) -> Iterator[Sample | Fault]:
-        [path] = self.paths
+        [path], number_of = self.paths, {word: n for n, word in enumerate(self.words)}
         try:
-            for number, (content, name, label) in enumerate(rows(path), start=1):
+            for number, (content, name, label) in enumerate(rows(path, self.columns), start=1):
                 place = f"{name + ' ' if name else ''}in row {number:,} of {path}"
                 file_name = posixpath.basename(name or f"{path}_{number}")
-                yield Sample(place, file_name, content, self.label_map[label])
+                content = content or (self._beside(path, name) if name else b"")
+                yield Sample(place, file_name, content, self.label_map[number_of.get(label, label)])
         except UsageError as error:
             yield Fault(error)
 
-    def catalogue(self, scratch: str, request: Request) -> Catalogue:
-        tasks, found = [(part.file, scratch) for part in self.parts()], list[Item]()
-        with request.monitor.task("Unpacking", self.images) as update:
-            for items in in_parallel(_unpack, tasks, self.images, storage.is_remote(self.folder)):
-                found += items
-                update(len(found), "")
-        return Catalogue.of(found)
-
-
-def _unpack(task: tuple[Any, str]) -> list[Item]:
-    """Parquet can only be read a row group at a time, so its images are copied out once."""
-    one, scratch = task
-    path = os.path.join(scratch, f"{one.names[0]}.images")
-    if not os.path.exists(f"{path}.json"):
-        listed = []
-        with open(path, "wb") as file:
-            for sample in one.samples():
-                if isinstance(sample, Fault):
-                    raise UsageError(sample)
-                listed.append([file.tell(), len(sample.content), sample.file_name, sample.label])
-                file.write(sample.content)
-            file.flush()
-            os.fsync(file.fileno())
-        storage.store_for(path).write(f"{path}.json", json.dumps(listed).encode())
-    listed = json.loads(storage.read_bytes(f"{path}.json"))
-    return [Item(path, at, size, name, label, one.paths[0]) for at, size, name, label in listed]
+    def _beside(self, path: str, name: str) -> bytes:
+        """A row may hold only the path of its image. An address in it is never fetched."""
+        for folder in (
+            (self.folder, posixpath.dirname(self.folder)) if not storage.is_remote(name) else ()
+        ):
+            if storage.store_for(file := storage.join(folder, name)).exists(file):
+                return storage.read_bytes(file)
+        raise UsageError(
+            f"The images of {path} are not embedded in it, and there is no file {printable(name)} "
+            "beside it. Copy them there."
+        )

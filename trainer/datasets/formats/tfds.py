@@ -2,59 +2,72 @@
 
 from __future__ import annotations
 
-import dataclasses
-import json
 import re
+from collections.abc import Mapping
 
 from trainer import storage
 from trainer.datasets import listing
 from trainer.datasets.formats.tfrecords import ClassicShards
+from trainer.datasets.image_set import ImageSet
 from trainer.datasets.labels.classes import IMAGENET_IMAGES, Naming, name_labels
 from trainer.datasets.shard_scan import Scan
-from trainer.datasets.source import Request, files_by_split
+from trainer.datasets.source import Request
 from trainer.datasets.tfrecord import RecordKeys
 from trainer.errors import UsageError
-from trainer.storage import Entry
-from trainer.storage.text import read_text
-
-_SHARD = re.compile(r".+-(?P<split>train|validation)\.tfrecord-\d+-of-\d+")
+from trainer.storage.store import Stat
+from trainer.storage.text import read_json, read_text
 
 
-@dataclasses.dataclass
 class TfdsShards(ClassicShards):
-    form: str = "TFDS"
-    keys: RecordKeys = RecordKeys("image", "label", "file_name")  # noqa: RUF009
-    label_base: int = 0
+    SHARD = re.compile(r".+-\w+\.(tfrecord|array_record|riegeli)-\d+-of-\d+(\.gz)?")
+    form = "TFDS"
+    keys = RecordKeys("image", "label", "file_name")
+    label_base = 0
 
-    @classmethod
-    def recognise(cls, folder: str, entries: list[Entry]) -> TfdsShards | None:
-        files = files_by_split(entries, _SHARD)
-        return cls(folder, {split: (folder, n) for split, n in files.items()}) if files else None
+    def index(self, request: Request) -> ImageSet:
+        for name in (names[0] for names in self.files.values()):
+            if ".tfrecord-" not in name.lower():
+                raise UsageError(
+                    f"{storage.join(self.root, name)} is in TFDS's "
+                    f"{name.split('.')[-1].partition('-')[0]} format, which cannot be read here. "
+                    "Build it with --file_format tfrecord."
+                )
+        return super().index(request)
 
     @property
     def _is_imagenet(self) -> bool:
-        return all(names[0].startswith("imagenet2012") for _, names in self.shards.values())
+        return all(
+            names[0].startswith(("imagenet2012", "imagenet_v2")) for names in self.files.values()
+        )
 
     def _expected(self, split: str, request: Request) -> tuple[int | None, int | None]:
         return None, None
 
-    def _scan(self, split: str, request: Request) -> Scan:
-        path = storage.join(self.root, "dataset_info.json")
+    def _scan(self, split: str, request: Request, stats: list[Stat]) -> Scan:
+        folder, names = self.shards[split]
+        path, own_name = (
+            storage.join(folder, "dataset_info.json"),
+            names[0].split(".")[0].rpartition("-")[2],
+        )
         try:
-            listed = {item["name"]: item for item in json.loads(read_text(path))["splits"]}
-            counts = list(map(int, listed[split]["shardLengths"]))
+            listed = {item["name"]: item for item in read_json(path)["splits"]}
+            counts = list(map(int, listed[own_name]["shardLengths"]))
         except FileNotFoundError:
-            return super()._scan(split, request)
+            return super()._scan(split, request, stats)
         except (ValueError, KeyError, TypeError):
             raise UsageError(
                 f"{path} does not give the lengths of the {split} shards. "
                 "Remove it, and the shards will be counted instead."
             ) from None
-        whole = self._is_imagenet and sum(counts) == IMAGENET_IMAGES[split]
-        if whole and len(counts) == len(self.shards[split][1]) and not request.options.scan:
+        whole = self._is_imagenet and sum(counts) == IMAGENET_IMAGES.get(own_name)
+        if (
+            whole
+            and len(counts) == len(names)
+            and not (request.options.scan or names[0].endswith(".gz"))
+        ):
             return Scan(counts)
         # Of anything less, only a scan can tell which classes are there.
-        scan = super()._scan(split, request)
+        scan = super()._scan(split, request, stats)
         if scan.counts != counts and not scan.damage:
             raise UsageError(
                 f"The {split} shards hold {sum(scan.counts):,} records, which does not fit the "
@@ -62,10 +75,21 @@ class TfdsShards(ClassicShards):
             )
         return scan
 
-    def _naming(self, scan: Scan, request: Request, partly_read: bool) -> Naming:
-        names = None
-        if file := listing.child(listing.visible(self.root), "label.labels.txt"):
-            lines = read_text(storage.join(self.root, file)).split("\n")
-            names = dict(enumerate(line.strip() for line in lines if line.strip()))
+    def _names(
+        self, scans: list[Scan], request: Request, partly_read: bool
+    ) -> tuple[Mapping[int, str], str]:
+        file = listing.child(
+            listing.visible(self.root), f"{self.keys.label.replace('/', '-')}.labels.txt"
+        )
+        if not file or request.options.class_list:
+            return super()._names(scans, request, partly_read)
+        lines = read_text(storage.join(self.root, file)).split("\n")
+        return dict(enumerate(line.strip() for line in lines if line.strip())), file
+
+    def _naming(
+        self, scan: Scan, names: Mapping[int, str], request: Request, partly_read: bool
+    ) -> Naming:
         stored = range(1000) if partly_read else scan.labels
-        return name_labels(self.root, stored, request.options, 0, names, self._is_imagenet)
+        return name_labels(
+            self.root, stored, request.options, self.label_base, names, self._is_imagenet
+        )

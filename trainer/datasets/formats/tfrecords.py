@@ -2,90 +2,147 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import io
 import logging
 import posixpath
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from trainer import storage
-from trainer.datasets import listing, shard_scan, tfrecord
+from trainer.config import Input
+from trainer.datasets import shard_scan, tfrecord
 from trainer.datasets.image_set import ImageSet
-from trainer.datasets.labels.classes import IMAGENET_IMAGES, Naming, imagenet_classes, name_labels
+from trainer.datasets.labels import class_lists
+from trainer.datasets.labels.classes import (
+    IMAGENET_IMAGES,
+    Naming,
+    imagenet_classes,
+    name_labels,
+    with_wordnet_ids,
+)
 from trainer.datasets.samples import Fault, Hashing, Item, Sample
 from trainer.datasets.shard_scan import Scan, damaged_record, stored_label
-from trainer.datasets.source import SPLIT_FOLDERS, Request, Source, check_complete, files_by_split
+from trainer.datasets.source import Request, ShardedSource, Shards, check_complete
 from trainer.datasets.split import Catalogue, ShardedSplit
 from trainer.datasets.tfrecord import BOX_KEYS, CLASSIC_KEYS, RecordKeys
-from trainer.errors import UsageError, some_of
+from trainer.errors import LayoutError, UsageError, some_of
 from trainer.records.manifest import MANIFEST_NAME, Manifest
-from trainer.storage import Entry
+from trainer.storage.store import Stat
 
 log = logging.getLogger(__name__)
 
 _STANDARD_SHARDS = {"train": 1024, "validation": 128}
-_SHARD = re.compile(
-    r"(?P<split>train|validation|valid|val)"
-    r"(?:[-_.]?\d+-of-\d+(?:\.tfrecords?)?|(?:[-_.]?\d+)?\.tfrecords?(?:-\d+-of-\d+)?)"
-)
+_LABEL_KEYS = ("label", "class", "labels", "image/label", "original_label")
 
 
-@dataclasses.dataclass
-class ClassicShards(Source):
-    root: str
-    shards: dict[str, tuple[str, list[str]]]
-    """Each split's folder and file names."""
-    form: str = "classic TFRecords"
-    keys: RecordKeys = CLASSIC_KEYS
-    label_base: int = 1
+class ClassicShards(ShardedSource):
+    SHARD = re.compile(
+        r"(.*\d-of-\d+(\.(tf)?rec(ords?)?)?|.*\.(tf)?rec(ords?)?(-\d+-of-\d+)?)(\.gz)?"
+    )
+    form = "classic TFRecords"
+    keys = CLASSIC_KEYS
+    label_base = 1
 
-    @classmethod
-    def recognise(cls, folder: str, entries: list[Entry]) -> ClassicShards | None:
-        shards = {}
-        for split, spellings in SPLIT_FOLDERS.items():
-            own_folder = listing.child((entry for entry in entries if entry.is_dir), *spellings)
-            for place in [folder, *([storage.join(folder, own_folder)] if own_folder else [])]:
-                listed = entries if place == folder else listing.visible(place)
-                if names := files_by_split(listed, _SHARD).get(split):
-                    shards[split] = (place, names)
-                    break
-        return cls(folder, shards) if shards else None
-
-    @property
-    def split_names(self) -> set[str]:
-        return set(self.shards)
+    def __init__(
+        self,
+        root: str,
+        shards: Shards,
+        form: str | None = None,
+        keys: RecordKeys | None = None,
+        label_base: int | None = None,
+    ) -> None:
+        super().__init__(root, shards)
+        self.form, self.keys = form or self.form, keys or self.keys
+        self.label_base = self.label_base if label_base is None else label_base
 
     def index(self, request: Request) -> ImageSet:
         splits = [split for split in request.splits if split in self.shards]
         for split in splits:
             check_complete(*self.shards[split])
         manifest = Manifest.read_if_present(storage.join(self.root, MANIFEST_NAME))
-        if manifest:
+        if manifest and not (request.options.train_path or request.options.validation_path):
             return self._from_manifest(manifest, request)
-
-        scans = {split: self._scan(split, request) for split in splits}
+        notes = self._find_keys(splits, request.options)
+        stats = {split: self._stats(split, request) for split in splits}
+        scans = {split: self._scan(split, request, stats[split]) for split in splits}
+        if (
+            self.test_split
+            and "validation" in scans
+            and len(scans["validation"].labels) < 2
+            and not self._is_promised(scans["validation"])
+        ):
+            del scans["validation"]
+            notes.append(f"{self.test_split} has no labels, so it cannot serve for validation.")
         everything = shard_scan.combine(list(scans.values()))
-        seen = sum(everything.per_label.values()) + len(everything.damage)
-        partly_read = seen < sum(everything.counts)
-        naming = self._naming(everything, request, partly_read)
+        partly_read = self._is_promised(everything)
+        names, source = self._names(list(scans.values()), request, partly_read)
+        naming = self._naming(everything, names, request, partly_read)
         images = ImageSet.named(self.form, self.root, naming)
-        images.damaged_records = everything.damage
+        images.labels_from, images.damaged_records = source, everything.damage
+        images.notes += notes
         images.problems += everything.damage
+        if everything.zipped:
+            images.cannot_read_in_place = "its shards are compressed"
         for split, scan in scans.items():
             images.splits[split] = RecordSplit(
-                *self.shards[split], scan.counts, self.keys, naming.label_map, scan.with_boxes > 0
+                *self.shards[split],
+                scan.counts,
+                self.keys,
+                naming.label_map,
+                scan.with_boxes > 0,
+                {},
+                stats[split],
+                scan.zipped,
             )
             if not partly_read:
                 per_label = {int(label): count for label, count in scan.per_label.items()}
                 images.check_classes({split: naming.per_class(per_label)})
         images.check_order("train" in scans and scans["train"].in_class_order)
+        images.check_mix("train" in scans and scans["train"].few_classes_each)
         return images
+
+    @staticmethod
+    def _is_promised(scan: Scan) -> bool:
+        """Whether it counts records that it has not read."""
+        return sum(scan.per_label.values()) + len(scan.damage) < sum(scan.counts)
+
+    def _find_keys(self, splits: list[str], options: Input) -> list[str]:
+        """The format's own, or the user's, or those that the first record leaves no doubt of."""
+        features: dict[str, Any] = {}
+        for path in self.paths(splits[0])[:1] if splits else ():
+            with contextlib.suppress(tfrecord.BadRecord), tfrecord.opened(path) as file:
+                features = tfrecord.parse_example(next(tfrecord.read_records(file), None))
+        stated = (options.image_column, options.label_column)
+        image, label = (str(key or own) for key, own in zip(stated, self.keys, strict=False))
+        if features and image not in features and not stated[0]:
+            pictures = [key for key, values in features.items() if _is_picture(values)]
+            image = pictures[0] if len(pictures) == 1 else image
+        if features and label not in features and not stated[1]:
+            label = next(
+                (key for key in (CLASSIC_KEYS.label, *_LABEL_KEYS) if key in features), label
+            )
+        if (
+            features
+            and not {image, label} <= set(features)
+            and (splits[0] == "train" or not self.test_split)
+        ):
+            raise LayoutError(
+                f"The records in {self.root} have the features {some_of(features, 20)}, and not "
+                f"{some_of({image, label} - set(features))}."
+            )
+        if label == self.keys.label:
+            self.keys = self.keys._replace(image=image)
+            return []
+        self.keys = self.keys._replace(image=image, label=label)
+        self.label_base = 1 if label == CLASSIC_KEYS.label else 0
+        return [] if stated[1] else [f"The labels are the records' feature {label}."]
 
     def _from_manifest(self, manifest: Manifest, request: Request) -> ImageSet:
         label_map = [-1] * manifest.label_base + list(range(len(manifest.classes)))
-        images = ImageSet(self.form, self.root, manifest.classes, {})
+        images = ImageSet.of_manifest(self.form, self.root, manifest)
         for split, listed in manifest.splits.items():
             if split not in request.splits:
                 continue
@@ -96,27 +153,31 @@ class ClassicShards(Source):
                     f"The shards in {folder} are not those that {MANIFEST_NAME} lists: see "
                     f"{some_of(odd)}. Copy the data set again, whole."
                 )
+            stats = self._stats(split, request)
             images.problems += [
                 f"{storage.join(folder, shard.name)} has {size:,} bytes, and {MANIFEST_NAME} "
                 f"says {shard.bytes:,}. Copy this shard again."
-                for shard, (size, _) in zip(listed.shards, self._stats(split, request), strict=True)
+                for shard, (size, _) in zip(listed.shards, stats, strict=True)
                 if size != shard.bytes
             ]
             checksums = {shard.name: shard.sha256 for shard in listed.shards}
             counts = [shard.images for shard in listed.shards]
             images.splits[split] = RecordSplit(
-                folder, names, counts, self.keys, label_map, listed.images_with_boxes > 0, checksums
+                folder,
+                names,
+                counts,
+                self.keys,
+                label_map,
+                listed.images_with_boxes > 0,
+                checksums,
+                stats,
             )
             images.note_skipped(split, listed.skipped)
             images.check_classes({split: listed.per_class})
         return images
 
-    def _paths(self, split: str) -> list[str]:
-        folder, names = self.shards[split]
-        return [storage.join(folder, name) for name in names]
-
-    def _stats(self, split: str, request: Request) -> list[tuple[int, int]]:
-        return request.each("Listing", storage.store_for(self.root).stat, self._paths(split))
+    def _stats(self, split: str, request: Request) -> list[Stat]:
+        return request.each("Listing", storage.store_for(self.root).stat, self.paths(split))
 
     def _expected(self, split: str, request: Request) -> tuple[int | None, int | None]:
         """The images and classes that a binding or the standard shard names promise."""
@@ -126,12 +187,12 @@ class ClassicShards(Source):
             return bound or IMAGENET_IMAGES[split], options.num_classes or (None if bound else 1000)
         return bound, options.num_classes
 
-    def _scan(self, split: str, request: Request) -> Scan:
-        paths = self._paths(split)
+    def _scan(self, split: str, request: Request, stats: list[Stat]) -> Scan:
+        paths = self.paths(split)
         images, classes = self._expected(split, request)
         if request.options.scan or not classes:
             images = None
-        full_key = ["shards", paths, self._stats(split, request)]
+        full_key = ["shards", paths, stats, self.keys]
         key = [*full_key, images]
         if cached := request.cache.get([*full_key, None]) or request.cache.get(key):
             return Scan(**cached)
@@ -149,15 +210,55 @@ class ClassicShards(Source):
         request.cache.put(key, dataclasses.asdict(scan))
         return scan
 
-    def _naming(self, scan: Scan, request: Request, partly_read: bool) -> Naming:
-        named = {int(label): names for label, names in scan.synsets.items() if names}
-        distinct = {name for names in named.values() for name in names}
-        if len(distinct) != len(named) or any(len(names) > 1 for names in named.values()):
+    def _names(
+        self, scans: list[Scan], request: Request, partly_read: bool
+    ) -> tuple[Mapping[int, str], str]:
+        """What the data says that its labels mean, and where it says so."""
+        everything, options = shard_scan.combine(scans), request.options
+        names = self._one_each(everything.synsets)
+        for kind in ("texts", "ids_in_file_names"):
+            # Captions and the like differ within a split, and name no class.
+            per_split = (own for scan in scans for own in getattr(scan, kind).values())
+            if not (names or request.numbers_only) and all(
+                len(own) == 1 and own[0] for own in per_split
+            ):
+                found = getattr(everything, kind)
+                if len({own[0] for own in found.values()}) > len(found) / 2:
+                    names = with_wordnet_ids(self._one_each(found, repeats=kind == "texts"))
+        listed = None if request.numbers_only else class_lists.find(self.label_places, options)
+        if not listed or not everything.labels:
+            return names, "the names in the records" if names else "the numbers in the records"
+        try:
+            base = options.label_base if options.label_base is not None or self.label_base else 0
+            stated = listed.for_labels(everything.labels, base)
+        except LayoutError:
+            if names and not options.class_list:
+                return names, "the names in the records"
+            raise
+        class_lists.check_agree("the records", names, listed.path, stated)
+        if (
+            names
+            and not options.class_list
+            and not (partly_read and set(names.items()) <= set(stated.items()))
+        ):
+            return names, "the names in the records"
+        return with_wordnet_ids(stated), f"the records, numbered by {listed.path}"
+
+    def _one_each(self, names: dict[str, list[str]], repeats: bool = False) -> Mapping[int, str]:
+        distinct = {name for own in names.values() for name in own}
+        if any(len(own) > 1 for own in names.values()) or (
+            len(distinct) != len(names) and not repeats
+        ):
             raise UsageError(
                 f"The shards in {self.root} do not give each class one label, as if the splits had "
                 "been numbered apart. Convert the original images with `resnet-trainer prepare`."
             )
-        options, names = request.options, {label: names[0] for label, names in named.items()}
+        return {int(label): own[0] for label, own in names.items()}
+
+    def _naming(
+        self, scan: Scan, names: Mapping[int, str], request: Request, partly_read: bool
+    ) -> Naming:
+        options = request.options
         if not partly_read:
             return name_labels(self.root, scan.labels, options, self.label_base, names)
 
@@ -165,9 +266,11 @@ class ClassicShards(Source):
         count = options.num_classes or len(imagenet_classes())
         options = dataclasses.replace(options, num_classes=count)
         known = names if len(names) == count else None
-        naming = name_labels(self.root, scan.labels, options, self.label_base, known)
+        naming = name_labels(self.root, known or scan.labels, options, self.label_base, known)
         if not naming.numbered and any(
-            naming.classes[naming.label_map[label]] != name for label, name in names.items()
+            naming.classes[naming.label_map[label]] != names[label]
+            for label in scan.labels
+            if label in names and not known
         ):
             raise UsageError(
                 f"The classes in {self.root} are not ImageNet's in their usual order. "
@@ -185,9 +288,17 @@ class RecordSplit(ShardedSplit):
     label_map: list[int]
     has_boxes: bool = False
     checksums: dict[str, str] = dataclasses.field(default_factory=dict)
+    stats: Sequence[Stat] = ()
+    zipped: bool = False
     read_in_sequence = True
 
+    @property
+    def unpacked_to_prepare(self) -> bool:
+        return self.zipped
+
     def catalogue(self, scratch: str, request: Request) -> Catalogue:
+        if self.zipped:
+            return super().catalogue(scratch, request)
         found = request.each("Finding records", _record_items, self.paths)
         return Catalogue.of([item for items in found for item in items], self)
 
@@ -197,14 +308,14 @@ class RecordSplit(ShardedSplit):
 
     def samples(self) -> Iterator[Sample | Fault]:
         [path], count = self.paths, 0
-        with storage.store_for(path).open(path) as file:
-            hashing: Any = Hashing(file)
-            try:
+        try:
+            with tfrecord.opened(path) as file:
+                hashing: Any = Hashing(file)
                 for count, record in enumerate(tfrecord.read_records(hashing), start=1):
                     yield from_record(record, path, count, self)
-            except tfrecord.BadRecord as error:
-                yield Fault(damaged_record(path, count + 1, error))
-                return
+        except tfrecord.BadRecord as error:
+            yield Fault(damaged_record(path, count + 1, error))
+            return
         if count != self.images:
             yield Fault(
                 f"{path} holds {count:,} records, not the {self.images:,} expected. "
@@ -212,6 +323,11 @@ class RecordSplit(ShardedSplit):
             )
         elif self.checksums.get(self.names[0]) not in (None, hashing.digest.hexdigest()):
             yield Fault(f"{path} does not have the checksum in its manifest. Replace this shard.")
+
+
+def _is_picture(values: Sequence[Any]) -> bool:
+    signatures = (b"\xff\xd8", b"\x89PNG", b"GIF8", b"RIFF", b"BM")
+    return len(values) == 1 and isinstance(values[0], bytes) and values[0].startswith(signatures)
 
 
 def from_record(record: bytes | None, path: str, number: int, split: RecordSplit) -> Sample | Fault:
@@ -222,7 +338,7 @@ def from_record(record: bytes | None, path: str, number: int, split: RecordSplit
             raise tfrecord.BadRecord(f"its label {stored} is out of range")
     except tfrecord.BadRecord as error:
         return Fault(damaged_record(path, number, error))
-    name = b"".join(features.get(split.keys.name, ())).decode(errors="replace")
+    name = shard_scan.text_in(features, split.keys.name)
     return Sample(
         f"{name + ' ' if name else ''}in record {number:,} of {path}",
         name or f"{posixpath.basename(path)}_{number}",

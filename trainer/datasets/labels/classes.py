@@ -6,11 +6,17 @@ import collections
 import csv
 import dataclasses
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+import logging
+import os
+import re
+import unicodedata
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from trainer.config import Input
-from trainer.errors import UsageError, some_of
+from trainer.errors import LayoutError, some_of
 from trainer.storage.shipped import DATA_DIR
+
+log = logging.getLogger(__name__)
 
 IMAGENET_IMAGES = {"train": 1_281_167, "validation": 50_000}
 _MAX_CLASSES = 1_000_000
@@ -31,8 +37,72 @@ def readable_name(name: str) -> str:
     return imagenet_names().get(name, name)
 
 
+def folded(text: str) -> str:
+    """Whatever the letter case, and however macOS or a keyboard composed the accents."""
+    return text.lower() if text.isascii() else unicodedata.normalize("NFC", as_text(text)).lower()
+
+
+def as_text(name: str) -> str:
+    """A folder's name, which an old system may have stored in Latin-1."""
+    return os.fsencode(name).decode("latin-1") if re.search("[\udc80-\udcff]", name) else name
+
+
+def wordnet_id(name: str) -> str:
+    """The last one in the name, or nothing."""
+    return next(reversed(re.findall(r"(?<![a-z0-9])n\d{8}(?!\d)", name.lower())), "")
+
+
+def standard_number(stem: str) -> int:
+    """Of an image named as in ImageNet's validation split; otherwise 0."""
+    return int(stem[-8:]) if re.fullmatch(r"ilsvrc2012_val_\d{8}", stem) else 0
+
+
+@functools.cache
+def _standard_labels() -> list[str]:
+    classes = imagenet_classes()
+    return [
+        classes[int(n)] for n in (DATA_DIR / "imagenet_validation_labels.txt").read_text().split()
+    ]
+
+
+def standard_label(stem: str) -> str:
+    number = standard_number(stem)
+    return _standard_labels()[number - 1] if 0 < number <= IMAGENET_IMAGES["validation"] else ""
+
+
+def spelt_as(classes: Iterable[str]) -> Callable[[str], str]:
+    """Gives a label as these classes spell it, if it can mean only one of them."""
+    exact, meant = set(classes), collections.defaultdict(set)
+    for name in exact:
+        for spelling in (folded(name).strip(), wordnet_id(name), folded(readable_name(name))):
+            meant[spelling].add(name)
+
+    def spelt(label: str) -> str:
+        found = meant.get(folded(label)) or (
+            meant.get(wordnet_id(label)) if wordnet_id(label) else None
+        )
+        if label in exact or len(found or ()) != 1:
+            return label.lower() if label.lower() in imagenet_names() else label
+        return next(iter(found or ()))
+
+    return spelt
+
+
+def with_wordnet_ids(names: Mapping[int, str]) -> Mapping[int, str]:
+    """English names become ids if nearly all stand where ImageNet has them."""
+    for base in (0, 1):
+        ids = dict(enumerate(imagenet_classes(), base))
+        first_words = {
+            n: folded(name).partition(",")[0].replace("_", " ") for n, name in names.items()
+        }
+        same = sum(folded(readable_name(ids.get(n, ""))) == word for n, word in first_words.items())
+        if same > 0.9 * len(names):
+            return {number: ids.get(number, name) for number, name in names.items()}
+    return names
+
+
 def are_numbers(names: Iterable[str]) -> bool:
-    return all(name.isascii() and name.isdigit() for name in names)
+    return all(name.isascii() and name.isdigit() and len(name) < 19 for name in names)
 
 
 def in_label_order(names: Iterable[str]) -> list[str]:
@@ -69,30 +139,31 @@ def name_labels(
     labels, base = sorted(stored), base if options.label_base is None else options.label_base
     if not labels:
         return Naming([], [])
-    if labels[0] < base:
+    named = bool(names) and set(labels) <= set(names or ()) and labels[0] >= 0
+    if labels[0] < base and not named:
         hint = "If they count from 0, set Input.label_base = 0."
-        raise UsageError(
+        raise LayoutError(
             f"{root} holds the label {labels[0]}, but labels in this format start at {base}. "
             + (hint if labels[0] == 0 else "Remove the images that have no label.")
         )
     span = labels[-1] + 1 - base
     count = options.num_classes or (1000 if of_imagenet else _MAX_CLASSES)
     notes: tuple[str, ...] = ()
-    if not (names and set(labels) <= set(names)):
+    if not (names and named):
         if span > count:
-            raise UsageError(
+            raise LayoutError(
                 f"{root} holds the label {labels[-1]}, which is out of range for {count:,} classes "
                 f"counted from {base}. Correct Input.num_classes or Input.label_base."
             )
         # A few labels scattered below 1,000 are a subset of ImageNet, and so are all 1,000.
-        scattered = span <= 1000 and len(labels) < span / 2 and not options.num_classes
+        scattered = 100 < span <= 1000 and len(labels) < span / 2 and not options.num_classes
         if not (of_imagenet or scattered or 1000 in (options.num_classes, span)):
             numbers = list(range(options.num_classes or span))
             return Naming(list(map(str, numbers)), [-1] * base + numbers, numbered=True)
-        if scattered and not of_imagenet:
+        if not (of_imagenet or options.num_classes):
             notes = (
-                "The labels have no names, and are taken for a subset of ImageNet's. If they are "
-                "not, set Input.num_classes.",
+                "The labels have no names, and are taken for ImageNet's, as they reach "
+                f"{labels[-1]}. If they are not, set Input.class_list.",
             )
         names = dict(enumerate(imagenet_classes(), start=base))
         labels = list(names) if options.num_classes == 1000 else labels
@@ -108,16 +179,23 @@ def labels_in(
     model_classes: Sequence[str], data_classes: Sequence[str], numbered: bool
 ) -> list[int]:
     """The model's label for each class of the data."""
-    by_name = {name: label for label, name in enumerate(model_classes)}
-    unknown = [name for name in data_classes if name not in by_name]
+    by_name, spelt = (
+        {name: label for label, name in enumerate(model_classes)},
+        spelt_as(model_classes),
+    )
+    unknown = [name for name in data_classes if spelt(name) not in by_name]
     if not unknown:
-        return [by_name[name] for name in data_classes]
-    # Folders 0 to 9 may be any ten of the model's classes, so they count only as a full set.
-    if are_numbers(data_classes):
-        numbers = list(map(int, data_classes))
-        if numbers == list(range(len(model_classes))) or (numbered and numbers[-1] < len(by_name)):
-            return numbers
-    raise UsageError(
+        return [by_name[spelt(name)] for name in data_classes]
+    # 0 to 9 may be any ten of the model's classes, so numbers count only as a full set.
+    if are_numbers(data_classes) and list(map(int, data_classes)) == list(range(len(by_name))):
+        log.warning("The data's classes have no names. Taking its numbers for the model's outputs.")
+        return list(range(len(by_name)))
+    stated = (
+        f", or if its numbers are the model's, set Input.num_classes = {len(by_name)}"
+        if numbered
+        else ""
+    )
+    raise LayoutError(
         f"The data has classes that the model does not know: {some_of(unknown)}. The model's "
-        f"classes are {some_of(model_classes)}. Name the data's classes as the model does."
+        f"classes are {some_of(model_classes)}. Name the data's classes as the model does{stated}."
     )

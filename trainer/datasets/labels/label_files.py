@@ -1,45 +1,264 @@
-"""Reads the labels of a flat validation folder from whatever file gives them."""
+"""Labels loose image files from the tables that lie with them, and checks each against the rest."""
 
 from __future__ import annotations
 
-import csv
+import dataclasses
 import logging
 import posixpath
 import re
-import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from trainer import storage
-from trainer.datasets import listing
+from trainer.config import Input
+from trainer.datasets import listing, split_names
 from trainer.datasets.labels import devkit
-from trainer.datasets.labels.classes import are_numbers, imagenet_classes, imagenet_names
-from trainer.errors import UsageError, some_of
-from trainer.storage.shipped import DATA_DIR
-from trainer.storage.text import read_text
+from trainer.datasets.labels.classes import (
+    are_numbers,
+    folded,
+    spelt_as,
+    standard_label,
+    standard_number,
+    wordnet_id,
+)
+from trainer.datasets.labels.numbering import Numbering
+from trainer.datasets.labels.rows import ImageNames, Row, labelled_rows, stem
+from trainer.datasets.labels.table import rows_of
+from trainer.errors import LayoutError, UsageError, printable, some_of
 
 log = logging.getLogger(__name__)
 
 Box = tuple[float, float, float, float]
 """xmin, ymin, xmax, ymax, in pixels."""
-
-_LABEL_FILE = re.compile(
-    r"(loc_val_solution|val_annotations|val_map|synset_labels|.*val\w*_labels"
-    r"|val|valid|validation|labels)\.(csv|tsv|txt)"
+_USUAL = re.compile(
+    r"(loc )?(solution|annotations?|map|list|labels?|metadata|gt|set|data|images)?|.* labels"
 )
-_LIKELY_FILE = re.compile(r"(?!.*(train|test|pred|submission)).*(val|label).*\.(csv|tsv|txt)")
-_STANDARD_NAME = re.compile(r"ilsvrc2012_val_(\d{8})")
-_WNID = re.compile(r"n\d{8}", re.IGNORECASE)
+_NO_LABELS = re.compile(r"pred|submission|boxes|readme|loc_train|train_(cls|loc)|blacklist")
+_META_FOLDERS = ("meta", "lists", "splits", "labels", "annotations")
 
 
-def _folded(text: str) -> str:
-    """Whatever the letter case, and however macOS or a keyboard composed the accents."""
-    return unicodedata.normalize("NFC", text).lower()
+def with_meta_folders(places: Iterable[str]) -> list[str]:
+    found = []
+    for place in dict.fromkeys(places):
+        folders = (entry.name for entry in listing.visible(place) if entry.is_dir)
+        found += [place, *(storage.join(place, f) for f in folders if f.lower() in _META_FOLDERS)]
+    return found
 
 
-def stem(name: str) -> str:
-    """What identifies an image in a label file: no folder, extension or letter case."""
-    base = _folded(posixpath.basename(name.replace("\\", "/")))
-    return base.rpartition(".")[0] if listing.is_image(base) else base
+@dataclasses.dataclass(frozen=True)
+class LabelFile:
+    """A table that may label images, by its name."""
+
+    path: str
+    role: str | None
+    is_usual: bool
+
+    @classmethod
+    def all_in(cls, places: Iterable[str]) -> list[LabelFile]:
+        found = []
+        for path in listing.files_in(places):
+            name, _, suffix = posixpath.basename(path).rpartition(".")
+            if suffix.lower() not in ("csv", "tsv", "txt") or _NO_LABELS.search(name.lower()):
+                continue
+            if split := split_names.parsed(name):
+                found.append(cls(path, split.role, _USUAL.fullmatch(split.rest) is not None))
+            elif name.lower() in ("labels", "metadata", "annotations", "data", "synset_labels"):
+                found.append(cls(path, None, is_usual=True))
+            elif "label" in name.lower():
+                found.append(cls(path, None, is_usual=False))
+        return found
+
+
+@dataclasses.dataclass
+class Answer:
+    """What one source says of each image."""
+
+    source: str
+    labels: list[str]
+
+
+class Labeller:
+    """For one data set. `known` are the training split's classes, if its folders name them."""
+
+    def __init__(
+        self, places: Sequence[str], known: Sequence[str], options: Input, notes: list[str]
+    ):
+        self._places, self._options, self._notes = places, options, notes
+        self.known = known
+        self.files = LabelFile.all_in(places)
+        self.used: set[str] = set()
+        self._taken: set[tuple[str, str]] = set()
+        """The rows of shared tables that have labelled a training image."""
+        self.numbering = Numbering(places, options, notes)
+
+    def of_flat(
+        self, role: str, folder: str, names: Sequence[str], any_role: bool = False
+    ) -> list[Answer]:
+        """What each source says of images that no folder labels. A source must label them all."""
+        images = ImageNames([f"{posixpath.basename(folder)}/{name}" for name in names])
+        files = [file for file in self.files if any_role or self._serves(file, role, folder)]
+        answers = []
+        for usual in (True, False):
+            for file in (file for file in files if file.is_usual == usual):
+                if labels := self._from_table(file, role, images, any_role):
+                    self.used.add(file.path)
+                    answers.append(Answer(file.path, labels))
+            if answers:
+                break
+        stems = list(map(stem, names))
+        if all(ids := list(map(wordnet_id, stems))) and not answers:
+            answers.append(Answer("the WordNet ids in the file names", ids))
+        of_imagenet = role == "validation" and (not answers or all(map(standard_number, stems)))
+        if of_imagenet and (kit := devkit.find(self._places)):
+            answers.append(Answer(kit, _by_position(kit, devkit.validation_ids(kit), stems)))
+        if not answers and all(standard := list(map(standard_label, stems))):
+            log.info("Found no devkit or label file; using ImageNet's standard validation labels.")
+            answers.append(Answer("ImageNet's standard list", standard))
+        for answer in answers:
+            self.numbering.note_numbers(answer.labels)
+        return answers
+
+    def check_folders(
+        self, role: str, folder: str, names: Sequence[str], classes: Sequence[str]
+    ) -> None:
+        """Refuses a table that contradicts the class folders, and learns its numbers from them."""
+        files = [file for file in self.files if file.is_usual and self._serves(file, role, folder)]
+        images = ImageNames(
+            [f"{posixpath.basename(folder)}/{name}" for name in names] if files else []
+        )
+        for file in files:
+            try:
+                rows = self.rows(file.path, images, role)
+            except LayoutError:
+                continue  # The folders serve without it, and it is reported as unused.
+            # Without a folder, a shared table's row may be of another split's image of that name.
+            rows = [
+                row for row in rows if row.label and (file.role or re.search(r"[/\\]", row.image))
+            ]
+            found = [
+                (row.label or "", matches[0])
+                for row in rows
+                if len(matches := images.find(row.image)) == 1
+            ]
+            if self.numbering.learn(
+                file.path, {(label, classes[number]) for label, number in found}, strict=True
+            ):
+                self.used.add(file.path)
+                if len(found) < len(names):
+                    self._notes.append(
+                        f"{posixpath.basename(file.path)} lists {len(found):,} of the "
+                        f"{len(names):,} images in {posixpath.basename(folder)}/, and all are "
+                        "used. For those alone, name it as "
+                        f"Input.{'train' if role == 'train' else 'validation'}_path."
+                    )
+
+    def rows(self, path: str, images: ImageNames, role: str | None) -> list[Row]:
+        rows = labelled_rows(path, rows_of(path), images, self._options, self.known)
+        return [row for row in rows if role is None or row.role in (None, role)]
+
+    def classes(self, answers: list[Answer], names: Sequence[str]) -> Answer:
+        """The class names that all the answers agree on."""
+        first, *others = (self._named(answer, names) for answer in answers)
+        for other in others:
+            pairs = zip(names, first.labels, other.labels, strict=True)
+            if differing := [name for name, one, another in pairs if one != another]:
+                raise LayoutError(
+                    f"{first.source} and {other.source} give different labels to "
+                    f"{some_of(differing, 3)}. Remove the one that is wrong."
+                )
+        return first
+
+    def _serves(self, file: LabelFile, role: str, folder: str) -> bool:
+        inside = posixpath.dirname(file.path)
+        of_another = (
+            inside != folder
+            and split_names.role_of(posixpath.basename(inside)) not in (None, role)
+            and inside not in folder
+        )
+        return inside == folder or (file.role in (None, role) and not of_another)
+
+    def _from_table(
+        self, file: LabelFile, role: str, images: ImageNames, any_role: bool
+    ) -> list[str] | None:
+        path, rows = file.path, self.rows(file.path, images, None if any_role else role)
+        if not rows:
+            return self._in_name_order(file, images) if file.is_usual and role != "test" else None
+        if not any(row.label for row in rows):
+            return None
+        rows = [row for row in rows if (path, row.image) not in self._taken]
+        matched = [(row, images.find(row.image)) for row in rows]
+        if not any(found for _, found in matched):  # The folder has been renamed since.
+            own = (
+                row
+                for row in rows
+                if {role, None} >= set(map(split_names.role_of, row.image.split("/")[:-1]))
+            )
+            matched = [(row, images.with_stem(row.image)) for row in own]
+        labels: dict[int, str] = {}
+        for row, found in matched:
+            if len(found) > 1:
+                raise LayoutError(
+                    f"{printable(row.image)} in {path} may be any of "
+                    f"{some_of(images.paths[n] for n in found)}. Write its whole name."
+                )
+            if (
+                found
+                and row.label
+                and folded(labels.setdefault(found[0], row.label)) != folded(row.label)
+            ):
+                both = f"{printable(labels[found[0]])} and {printable(row.label)}"
+                raise UsageError(
+                    f"{path} labels {printable(row.image)} as both {both}. Keep one row."
+                )
+        if not labels and (not file.role or not file.is_usual or role == "test"):
+            return None
+        if missing := [stem(name) for n, name in enumerate(images.paths) if n not in labels]:
+            raise LayoutError(
+                f"{path} has no label for {some_of(missing)}. Add a row for each, or name that "
+                "file as the split's path to use only the images that it lists."
+            )
+        if role == "train":
+            self._taken |= {(path, row.image) for row, found in matched if found}
+        if (file.role or any_role) and (
+            absent := [row.image for row, found in matched if not found]
+        ):
+            self._notes.append(
+                f"{posixpath.basename(path)} lists {len(absent):,} images that are not in the "
+                f"{role} split: {some_of(absent, 3)}."
+            )
+        return [labels[number] for number in range(len(labels))]
+
+    def _in_name_order(self, file: LabelFile, images: ImageNames) -> list[str] | None:
+        """From a list of one label a line."""
+        classes, lines = (
+            set(map(folded, self.known)),
+            [" ".join(row).strip() for row in rows_of(file.path)],
+        )
+        labels = [
+            line
+            for line in lines
+            if line == wordnet_id(line) or line.isdigit() or folded(line) in classes
+        ]
+        if not file.role and (not labels or len(set(labels)) == len(labels)):
+            return None  # It is a class list, or nothing of ours.
+        return _by_position(file.path, labels, list(map(stem, images.paths)))
+
+    def _named(self, answer: Answer, names: Sequence[str]) -> Answer:
+        distinct, source = set(answer.labels), answer.source
+        if not are_numbers(distinct):
+            spelt = spelt_as(self.known or sorted(distinct))
+            meaning = {label: spelt(label) for label in distinct}
+        else:
+            numbering, by = self.numbering.of(source, set(map(int, distinct)), names, self.known)
+            meaning, source = {label: numbering[int(label)] for label in distinct}, source + by
+        return Answer(source, [meaning[label] for label in answer.labels])
+
+
+def no_labels(folder: str, split: str) -> LayoutError:
+    return LayoutError(
+        f"The images in {folder} have no labels. Move them into class folders, or add "
+        f"{'train' if split == 'train' else 'val'}_labels.csv there with a row for each: file "
+        "name, class name."
+    )
 
 
 def validation_classes(
@@ -50,191 +269,30 @@ def validation_classes(
     notes: list[str],
 ) -> list[str]:
     """The class of each image. `places` are the folders to look in, the images' own first."""
-    stems = list(map(stem, names))
-    answers = {
-        path: _resolve(path, _labels_in(path, stems, known, notes), known, label_base)
-        for path in _label_files(places, known, set(stems))
-    }
-    if kit := devkit.find(places):
-        answers[kit] = _by_position(kit, devkit.validation_ids(kit), stems)
-    if not answers:
-        if not all(map(_STANDARD_NAME.fullmatch, stems)):
-            raise UsageError(
-                f"The images in {places[0]} have no labels. Move them into class folders, or add "
-                "val_labels.csv there with a row for each: file name, class name."
-            )
-        log.info("Found no devkit or label file; using ImageNet's standard validation labels.")
-        classes = imagenet_classes()
-        labels = (DATA_DIR / "imagenet_validation_labels.txt").read_text().split()
-        return _by_position("ImageNet's standard list", [classes[int(n)] for n in labels], stems)
-
-    (first_path, first), *others = answers.items()
-    for path, other in others:
-        if differing := [n for n, a, b in zip(names, first, other, strict=True) if a != b]:
-            raise UsageError(
-                f"{first_path} and {path} give different labels to {some_of(differing, 3)}. "
-                "Remove the one that is wrong."
-            )
-    return first
-
-
-def _label_files(places: Sequence[str], known: Sequence[str], stems: set[str]) -> list[str]:
-    """Those with a usual name, or else any likely file whose rows name the images."""
-    files = {
-        storage.join(place, entry.name): entry.name.lower()
-        for place in places
-        for entry in listing.visible(place)
-        if not entry.is_dir
-    }
-    paths = [path for path, name in files.items() if _LABEL_FILE.fullmatch(name)] or [
-        path
-        for path, name in files.items()
-        if _LIKELY_FILE.fullmatch(name) and _image_column(rows_of(path), stems) is not None
-    ]
-
-    def lists_classes(path: str) -> bool:
-        """A labels.txt is as often a list of the classes as of the images' labels."""
-        if not path.lower().endswith("/labels.txt"):
-            return False
-        first_words = [row[0].split()[0] for row in rows_of(path)]
-        return set(first_words) in (set(known), set(imagenet_classes()))
-
-    return [path for path in paths if not lists_classes(path)]
-
-
-def rows_of(path: str) -> list[list[str]]:
-    """The cells of each line that has any, whichever separator the line uses."""
-    rows = []
-    for line in read_text(path).split("\n"):
-        if len(line) > csv.field_size_limit():
-            raise UsageError(f"{path} has a line too long for a label file. Correct or remove it.")
-        separator = next((mark for mark in "\t;|," if mark in line), None)
-        if separator:
-            cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
-        else:
-            # A file name may hold spaces, so cut after its extension.
-            cut = re.match(r"\s*(.+?\.[a-z]{3,4})\s+(\S.*)", line, re.IGNORECASE)
-            cells = list(cut.groups()) if cut else line.split(None, 1)
-        if cells := [text for cell in cells if (text := cell.strip().strip("\"'"))]:
-            rows.append(cells)
-    return rows
-
-
-def _image_column(rows: list[list[str]], stems: set[str]) -> int | None:
-    """The column that names the most images, if any does."""
-    width = max(map(len, rows), default=0)
-    named = [len({stem(r[c]) for r in rows if len(r) > max(c, 1)} & stems) for c in range(width)]
-    return named.index(max(named)) if any(named) else None
-
-
-def _label(cell: str) -> str:
-    return cell.split()[0] if _WNID.match(cell) else cell  # Kaggle's boxes follow in the cell.
-
-
-def _label_column(
-    path: str, rows: list[list[str]], header: list[str], image_column: int, class_names: set[str]
-) -> int:
-    others = [column for column in range(min(map(len, rows))) if column != image_column]
-    values = {column: tuple(_folded(_label(row[column])) for row in rows) for column in others}
-    of_names = [
-        column
-        for column in others
-        if all(value in class_names or _WNID.fullmatch(value) for value in values[column])
-    ]
-    fitting = of_names or others
-    if len({values[column] for column in fitting}) > 1:
-        titles = dict(enumerate(map(_folded, header)))
-        fitting = [column for column in fitting if titles.get(column) in ("label", "class")]
-    if len({values[column] for column in fitting}) != 1:
-        raise UsageError(
-            f"Cannot tell which column of {path} holds the labels. Title that one `label`, or keep "
-            "just two columns: file name, class name."
-        )
-    return fitting[0]
-
-
-def _labels_in(path: str, stems: list[str], known: Sequence[str], notes: list[str]) -> list[str]:
-    rows, wanted, class_names = rows_of(path), set(stems), set(map(_folded, known))
-    column = _image_column(rows, wanted)
-    if column is None:
-        words = (" ".join(row) for row in rows)
-        labels = [
-            w for w in words if _WNID.fullmatch(w) or w.isdigit() or _folded(w) in class_names
-        ]
-        return _by_position(path, labels, stems)
-    if len(wanted) < len(stems):
-        raise UsageError(
-            f"Some images that {path} labels differ only in extension or letter case, so its rows "
-            "cannot tell them apart. Rename them."
-        )
-
-    rows = [row for row in rows if len(row) > max(column, 1)]
-    ours = [row for row in rows if stem(row[column]) in wanted]
-    before = rows[: rows.index(ours[0])]
-    header = next((row for row in reversed(before) if not _names_an_image(row[column])), [])
-    label_column, found = _label_column(path, ours, header, column, class_names), dict[str, str]()
-    for row in ours:
-        image, label = stem(row[column]), _label(row[label_column])
-        if _folded(found.setdefault(image, label)) != _folded(label):
-            raise UsageError(
-                f"{path} labels {row[column]} as both {found[image]} and {label}. Keep one row."
-            )
-    if missing := [image for image in stems if image not in found]:
-        raise UsageError(f"{path} has no label for {some_of(missing)}. Add a row for each.")
-    listed = (row[column] for row in rows if _names_an_image(row[column]))
-    if absent := [name for name in listed if stem(name) not in wanted]:
-        notes.append(
-            f"{posixpath.basename(path)} lists {len(absent):,} images that are not in the "
-            f"validation split: {some_of(absent, 3)}."
-        )
-    return [found[image] for image in stems]
-
-
-def _names_an_image(cell: str) -> bool:
-    return listing.is_image(cell) or bool(_STANDARD_NAME.fullmatch(stem(cell)))
+    labeller = Labeller(places, known, Input(label_base=label_base), notes)  # type: ignore[arg-type]
+    if answers := labeller.of_flat("validation", places[0], names):
+        return labeller.classes(answers, names).labels
+    raise no_labels(places[0], "validation")
 
 
 def _by_position(source: str, labels: list[str], stems: list[str]) -> list[str]:
     """For a list of one label a line, in the order of the images' names."""
-    numbers = [int(match[1]) for image in stems if (match := _STANDARD_NAME.fullmatch(image))]
-    if len(numbers) == len(stems) and 0 < min(numbers) <= max(numbers) <= len(labels):
+    numbers = list(map(standard_number, stems))
+    if min(numbers) > 0 and max(numbers) <= len(labels):
         return [labels[number - 1] for number in numbers]
     if len(labels) != len(stems):
-        raise UsageError(
+        raise LayoutError(
             f"{source} has {len(labels):,} labels for {len(stems):,} images, and names none of "
             "them. Give each image a row: file name, class name."
         )
     by_number = sorted(stems, key=lambda name: re.sub(r"\d+", lambda n: n[0].zfill(20), name))
-    if by_number != sorted(stems):
-        raise UsageError(
+    if by_number != sorted(stems) or len(set(stems)) < len(stems):
+        raise LayoutError(
             f"{source} names no images, and their order is not plain: 10 may come before 2 or "
             "after it. Give each image a row: file name, class name."
         )
     in_name_order = dict(zip(sorted(stems), labels, strict=True))
     return [in_name_order[image] for image in stems]
-
-
-def _resolve(path: str, labels: list[str], known: Sequence[str], base: int | None) -> list[str]:
-    """Labels as class names, spelt as the training split spells them."""
-    if not are_numbers(labels) or (known and set(labels) <= set(known)):
-        spelling = {_folded(name): name for name in (*imagenet_classes(), *known)}
-        return [x if x in known else spelling.get(_folded(x), x) for x in labels]
-    numbers = list(map(int, labels))
-    if base is None and min(numbers) > 0:
-        raise UsageError(
-            f"The labels in {path} are numbers from {min(numbers)} to {max(numbers)}, which may "
-            "count from 0, count from 1 or be devkit ids. Write class names instead, or set "
-            "Input.label_base if they are places in the sorted list of classes."
-        )
-    numbers = [number - (base or 0) for number in numbers]
-    of_imagenet = all(name in imagenet_names() for name in known)
-    classes = imagenet_classes() if of_imagenet and max(numbers) >= len(known) else known
-    if min(numbers) < 0 or max(numbers) >= len(classes):
-        raise UsageError(
-            f"{path} has labels out of range for {len(classes):,} classes counted from "
-            f"{base or 0}. Correct Input.label_base, or write class names instead."
-        )
-    return [classes[number] for number in numbers]
 
 
 def boxes_in(path: str) -> dict[str, list[Box]]:

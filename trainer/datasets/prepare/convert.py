@@ -14,14 +14,15 @@ import numpy as np
 
 from trainer import storage
 from trainer.config import Input
-from trainer.datasets.discovery import discover
+from trainer.datasets.discovery import discover, examined
 from trainer.datasets.formats import decoded
-from trainer.datasets.image_set import ImageSet
+from trainer.datasets.image_set import FEW_CLASSES_A_SHARD, ImageSet
 from trainer.datasets.labels.label_files import stem
 from trainer.datasets.pixel_files import PixelIndex
 from trainer.datasets.prepare import destination as dest
 from trainer.datasets.prepare import download, room
 from trainer.datasets.prepare.shard_writer import ShardTask, index_path, receipt_path, write_shard
+from trainer.datasets.sanity import most_damaged
 from trainer.datasets.source import SPLITS, Request, Source
 from trainer.datasets.split import Catalogue
 from trainer.datasets.workers import in_parallel
@@ -32,6 +33,7 @@ from trainer.records.manifest import (
     DecodedManifest,
     FinishedShard,
     Manifest,
+    ManifestSplit,
     PrepareJob,
     Shard,
 )
@@ -61,13 +63,19 @@ def prepare(
     source_path: str, destination: str, options: Options, monitor: Monitor
 ) -> dict[str, Any]:
     destination = storage.absolute(destination)
-    request = Request(options.input, monitor=monitor)
+    request = Request(
+        dataclasses.replace(options.input, data_dir=source_path)
+        if options.input.class_list
+        else options.input,
+        monitor=monitor,
+        unsplit_as="validation",
+    )
     named = source_path == "imagenette" and not os.path.exists(source_path)
     packed = os.path.isfile(source_path) and source_path.lower().endswith((".tgz", ".tar.gz"))
     source = images = None
     if not (named or packed):
-        source = discover(source_path)
-        images = source.index(request)
+        source = discover(source_path, options.input)
+        images = examined(source, request)
         taken = [split.folder for split in images.splits.values() if split.loose_files]
         dest.check_apart(destination, [source.root] if destination == source.root else taken)
 
@@ -78,8 +86,12 @@ def prepare(
             path = (
                 download.fetch_imagenette(scratch, options.url, monitor) if named else source_path
             )
-            source = discover(download.unpack(path, scratch))
-            images = source.index(request)
+            unpacked = dataclasses.replace(options.input, data_dir=download.unpack(path, scratch))
+            source, request = (
+                discover(unpacked.data_dir, unpacked),
+                dataclasses.replace(request, options=unpacked),
+            )
+            images = examined(source, request)
         manifest = _convert(source, images, destination, scratch, options, request)
     for message in manifest.skipped:
         log.warning("Skipped: %s", message)
@@ -108,7 +120,8 @@ def _convert(
         damaged = set(images.damaged_records)
         images.problems = [problem for problem in images.problems if problem not in damaged]
     images.require("validation")
-    for doubt in (*images.notes, *images.doubts):
+    notes = [note for note in images.notes if note != FEW_CLASSES_A_SHARD]
+    for doubt in (*notes, *images.doubts):
         if doubt != images.class_order_doubt:
             log.warning(doubt)
     job = PrepareJob(
@@ -116,11 +129,17 @@ def _convert(
         seed=options.seed,
         short_side=options.short_side,
         decoded=options.decoded,
+        upright=options.input.upright or images.is_upright,
     )
     manifest_path = storage.join(destination, MANIFEST_NAME)
     if earlier := Manifest.read_if_present(manifest_path):
-        _check_prepared(earlier, job, destination, request)
-        log.info("%s is already prepared.", destination)
+        _check_same_job(earlier, job, destination, images.classes)
+        for name, split in earlier.splits.items():
+            listed = images.splits[name].catalogue(scratch, request)
+            tasks = _tasks(source, images, name, listed, destination, options)
+            _check_split(name, split, tasks, images, destination, options, request.monitor)
+        discover(destination).index(Request()).require()
+        log.info("%s is already prepared, and matches its source.", destination)
         return earlier
 
     log.info("Preparing %s (%s).", images.root, images.form)
@@ -133,10 +152,17 @@ def _convert(
         finished = _write_split(name, images, destination, tasks, options, request.monitor)
         shards = [one.shard for one in finished]
         skipped += [message for one in finished for message in one.skipped]
+        left_out = sum(len(one.skipped) for one in finished)
+        if left_out > most_damaged(listed.images, options.input):
+            raise UsageError(
+                f"{left_out:,} of the {listed.images:,} {name} images are damaged, which is more "
+                f"than Input.max_damaged_share allows. {skipped[-1]} Restore them and use a new "
+                "DEST, or raise that setting."
+            )
         splits[name] = {
             "images": sum(shard.images for shard in shards),
             "images_with_boxes": sum(one.with_boxes for one in finished),
-            "skipped": sum(len(one.skipped) for one in finished),
+            "skipped": left_out,
             "per_class": np.sum([one.per_class for one in finished], 0).tolist(),
             "shards": shards,
         }
@@ -144,21 +170,57 @@ def _convert(
             splits[name]["index"] = _write_index(name, shards, destination)
             if not storage.is_remote(destination):
                 decoded.remember_as_checked(destination, shards, request.cache)
-    fields = {"classes": images.classes, "splits": splits, "skipped": skipped, **job.model_dump()}
+    fields = {
+        "classes": images.classes,
+        "splits": splits,
+        "skipped": skipped,
+        "notes": notes,
+        **job.model_dump(),
+    }
     manifest = DecodedManifest(format="decoded", **fields) if job.decoded else Manifest(**fields)
     manifest.write(manifest_path)
     return manifest
 
 
-def _check_prepared(earlier: Manifest, job: PrepareJob, destination: str, request: Request) -> None:
-    made = (earlier.source, earlier.seed, earlier.short_side, earlier.format == "decoded")
-    if made != (job.source, job.seed, job.short_side, job.decoded):
-        raise UsageError(f"{destination} holds another prepared data set. Choose another DEST.")
-    prepared = discover(destination)
-    images = prepared.index(request)
-    images.require()
-    if not storage.is_remote(destination):
-        prepared.check_contents(images, request)
+def _check_same_job(
+    earlier: Manifest, job: PrepareJob, destination: str, classes: list[str]
+) -> None:
+    made = earlier.model_dump() | {"decoded": earlier.format == "decoded"}
+    differing = [
+        name
+        for name in ("seed", "short_side", "decoded", "upright")
+        if made[name] != getattr(job, name)
+    ]
+    if differing or (earlier.source, earlier.classes) != (job.source, classes):
+        how = (
+            f"with {differing[0]} = {made[differing[0]]}"
+            if differing
+            else "from other images or labels than the source has now"
+        )
+        raise UsageError(
+            f"{destination} holds another prepared data set, made {how}. Choose another DEST."
+        )
+
+
+def _check_split(
+    name: str,
+    split: ManifestSplit,
+    tasks: Iterator[ShardTask],
+    images: ImageSet,
+    destination: str,
+    options: Options,
+    monitor: Monitor,
+) -> None:
+    """Converts each shard again, which mends a damaged one and shows a changed source."""
+    remote = storage.is_remote(images.root) or storage.is_remote(destination)
+    checks = (dataclasses.replace(t, expected=s) for t, s in zip(tasks, split.shards, strict=True))
+    with monitor.task(f"Checking {name}", len(split.shards)) as update:
+        for done, finished in enumerate(in_parallel(write_shard, checks, split.images, remote)):
+            if finished.mended:
+                log.warning("%s was missing or damaged, and is written again.", finished.shard.name)
+            update(done + 1, "")
+    if options.decoded:
+        _write_index(name, split.shards, destination)
 
 
 def _begin(
@@ -217,6 +279,7 @@ def _tasks(
             options.short_side,
             options.input.skip_damaged,
             options.decoded,
+            options.input.upright,
         )
 
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import hashlib
+import io
 import os
 import tempfile
 from collections.abc import Sequence
@@ -11,13 +13,15 @@ from typing import NamedTuple
 
 from trainer import storage
 from trainer.datasets import pictures, samples, tfrecord
+from trainer.datasets.formats.decoded import sha256_of
 from trainer.datasets.labels.classes import readable_name
 from trainer.datasets.labels.label_files import Box, stem
 from trainer.datasets.pixel_files import PixelIndex, to_stored
 from trainer.datasets.samples import Item
 from trainer.datasets.tfrecord import BOX_KEYS, CLASSIC_KEYS, SYNSET_KEY
-from trainer.errors import UsageError
+from trainer.errors import UsageError, printable
 from trainer.records.manifest import PREPARING, FinishedShard, Shard
+from trainer.storage.local import errors_naming
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,6 +35,9 @@ class ShardTask:
     short_side: int | None
     skip_damaged: bool
     decoded: bool = False
+    upright: bool = False
+    expected: Shard | None = None
+    """What a finished manifest says of it. It is then replaced only if it is damaged."""
 
 
 def receipt_path(destination: str, name: str) -> str:
@@ -54,32 +61,67 @@ def write_shard(task: ShardTask) -> FinishedShard:
     partial = os.path.join(scratch, f"{task.name}.{os.getpid() if remote else 0}.partial")
     digest, per_class, skipped, with_boxes = hashlib.sha256(), [0] * len(task.classes), [], 0
     convert, entries = _as_pixels if task.decoded else _as_record, []
-    with open(partial, "wb") as file:
+    path = storage.join(task.destination, task.name)
+    store = storage.store_for(path)
+    sound = bool(task.expected and store.exists(path) and sha256_of(path) == task.expected.sha256)
+    with (
+        errors_naming(path),
+        open(partial, "wb") as file,
+        store.open(path) if sound else io.BytesIO() as earlier,
+    ):
         for item in task.items:
-            sample = samples.read_item(item, task.records)
+            sample = _read(item, task)
             stored = sample if isinstance(sample, samples.Fault) else convert(sample, task)
             if isinstance(stored, samples.Fault):
                 if not task.skip_damaged:
                     raise UsageError(f"{stored} To leave such images out, pass --skip_damaged.")
                 skipped.append(str(stored))
                 continue
+            if sound and earlier.read(len(stored.content)) != stored.content:
+                raise _source_changed(task, printable(item.name or item.path))
             file.write(stored.content)
             digest.update(stored.content)
             per_class[stored.label] += 1
             with_boxes += stored.has_boxes
             entries += [stored.entry] if stored.entry else []
         size = file.tell()
-    path = storage.join(task.destination, task.name)
+    if task.expected and digest.hexdigest() != task.expected.sha256:
+        raise _source_changed(task, "an image")
     if task.decoded:
         index = PixelIndex.joined(entries).to_bytes()
         storage.store_for(path).write(index_path(task.destination, task.name), index)
-    storage.store_for(path).move_in(partial, path)
+    if sound:
+        os.remove(partial)
+    else:
+        store.move_in(partial, path)
     shard = Shard(name=task.name, images=sum(per_class), bytes=size, sha256=digest.hexdigest())
     finished = FinishedShard(
-        shard=shard, per_class=per_class, with_boxes=with_boxes, skipped=skipped
+        shard=shard,
+        per_class=per_class,
+        with_boxes=with_boxes,
+        skipped=skipped,
+        mended=bool(task.expected and not sound),
     )
     finished.write(receipt_path(task.destination, task.name))
     return finished
+
+
+def _read(item: Item, task: ShardTask) -> samples.Sample | samples.Fault:
+    sample = samples.read_item(item, task.records)
+    if isinstance(sample, samples.Fault):
+        if not task.records:  # The file is gone or forbidden, which is no damage to skip.
+            raise UsageError(f"{sample} Restore it, and run the same command again.")
+    elif task.upright:
+        with contextlib.suppress(pictures.BadImage):  # Converting it says why.
+            return dataclasses.replace(sample, content=pictures.turned_upright(sample.content))
+    return sample
+
+
+def _source_changed(task: ShardTask, which: str) -> UsageError:
+    return UsageError(
+        f"{task.destination} differs from its source: {which} in {task.name} has changed since, or "
+        "another release of Pillow converted it. Prepare into a new DEST."
+    )
 
 
 def _as_record(sample: samples.Sample, task: ShardTask) -> _Stored | samples.Fault:

@@ -1,0 +1,107 @@
+"""What the numbers in a label file mean: by a class list, by the training list, or by a guess."""
+
+from __future__ import annotations
+
+import itertools
+import posixpath
+from collections.abc import Sequence
+
+from trainer.config import Input
+from trainer.datasets.labels import class_lists
+from trainer.datasets.labels.classes import (
+    are_numbers,
+    imagenet_classes,
+    imagenet_names,
+    spelt_as,
+    standard_number,
+)
+from trainer.datasets.labels.rows import stem
+from trainer.errors import LayoutError, printable, some_of
+
+
+class Numbering:
+    def __init__(self, places: Sequence[str], options: Input, notes: list[str]) -> None:
+        self._places, self._options, self._notes = places, options, notes
+        self._numberings: list[tuple[str, dict[int, str]]] = []
+        """What numbers mean, by lists that number images whose folders name their classes."""
+        self._numbers: set[int] = set()
+
+    def learn(self, path: str, pairs: set[tuple[str, str]], strict: bool) -> bool:
+        """From labels and the folders of their images. Whether the two tell the same classes."""
+        labels, folders = {label for label, _ in pairs}, {folder for _, folder in pairs}
+        numeric = are_numbers(labels)
+        one_to_one = len(pairs) == len(labels) == len(folders)
+        spelt = spelt_as(folders)
+        wrong = [] if numeric else [pair for pair in pairs if spelt(pair[0]) in folders - {pair[1]}]
+        if numeric and strict and not one_to_one and len(labels) == len(folders):
+            wrong = [pair for pair in pairs if sum(pair[1] == other for _, other in pairs) > 1]
+        if wrong and (strict or len(folders) > 1):
+            label, folder = max(wrong)
+            raise LayoutError(
+                f"{path} gives the label {printable(label)} to an image in the folder "
+                f"{printable(folder)}, which is of another class. Correct the one that is wrong."
+            )
+        if numeric and one_to_one and pairs and (strict or len(pairs) > 1):
+            self._numberings.append((path, {int(label): folder for label, folder in pairs}))
+        return bool(pairs) and one_to_one
+
+    def note_numbers(self, labels: Sequence[str]) -> None:
+        if are_numbers(distinct := set(labels)):
+            self._numbers |= set(map(int, distinct))
+
+    def of(
+        self, path: str, numbers: set[int], names: Sequence[str], known: Sequence[str]
+    ) -> tuple[dict[int, str], str]:
+        """What the data says that the numbers mean, or else what they are taken for."""
+        base, sources = self._options.label_base, list(self._numberings)
+        if listed := class_lists.find(self._places, self._options):
+            spelt, seen = (
+                spelt_as(known),
+                self._numbers.union(*(numbering for _, numbering in sources)),
+            )
+            own = {number: spelt(name) for number, name in listed.for_labels(seen, base).items()}
+            if not known or {own[number] for number in numbers} & set(known):
+                sources.insert(0, (listed.path, own))
+            elif not sources and not set(map(str, numbers)) <= set(known):
+                raise LayoutError(
+                    f"{listed.path} names the classes {some_of(own.values())}, which are not the "
+                    f"training split's: {some_of(known)}. Name them alike."
+                )
+        for (one, of_one), (other, of_other) in itertools.combinations(sources, 2):
+            class_lists.check_agree(one, of_one, other, of_other)
+        for source, numbering in sources:
+            if numbers <= set(numbering):
+                return numbering, f", numbered by {source}" if source != path else ""
+        if sources:
+            unknown = some_of(sorted(numbers - set(sources[0][1])))
+            raise LayoutError(
+                f"{path} has the labels {unknown}, which {sources[0][0]} does not use."
+            )
+        as_written = {int(name): name for name in known} if are_numbers(known) else {}
+        if numbers <= set(as_written):
+            return as_written, ""
+        standard = all(standard_number(stem(name)) for name in names)
+        if not known and not standard:
+            return {number: str(number) for number in numbers}, ""
+        if base is None and min(numbers) > 0:
+            raise LayoutError(
+                f"The labels in {path} are numbers from {min(numbers)} to {max(numbers)}, which "
+                "may count from 0, count from 1 or be devkit ids. Write class names instead, or "
+                "set Input.label_base if they are places in the sorted list of classes."
+            )
+        base = base or 0
+        of_imagenet = all(name in imagenet_names() for name in known) and max(
+            numbers
+        ) - base >= len(known)
+        classes = imagenet_classes() if of_imagenet else known
+        if min(numbers) < base or max(numbers) - base >= len(classes):
+            raise LayoutError(
+                f"{path} has labels out of range for {len(classes):,} classes counted from {base}. "
+                "Correct Input.label_base, or write class names instead."
+            )
+        self._notes.append(
+            f"Nothing says what the numbers in {posixpath.basename(path)} mean, so they are taken "
+            f"for places among {'the 1,000 of ImageNet' if of_imagenet else 'the classes'}, sorted "
+            "by name. If they are not, set Input.class_list."
+        )
+        return dict(enumerate(classes, base)), ", as places in the sorted classes"

@@ -1,0 +1,79 @@
+"""The one reader of label files and lists: one delimiter for the file, and blank cells kept."""
+
+from __future__ import annotations
+
+import collections
+import csv
+import io
+import itertools
+import re
+from collections.abc import Iterator
+
+from trainer.datasets import listing
+from trainer.errors import UsageError
+from trainer.storage.text import read_text
+
+_DELIMITERS = "\t,;| "
+_ROWS_TRIED = 500
+_AFTER_A_FILE_NAME = re.compile(
+    rf"(.+?(?:{'|'.join(map(re.escape, listing.IMAGE_SUFFIXES))}))\s+(\S.*)", re.IGNORECASE
+)
+
+
+def rows_of(path: str) -> list[list[str]]:
+    """The cells of each line that has any."""
+    text = read_text(path)
+    # A tie goes to the earlier delimiter, so a space parts cells only if nothing else does.
+    delimiter = max(_DELIMITERS, key=lambda delimiter: _fit(text, delimiter))
+    try:
+        return list(_rows(text, delimiter))
+    except csv.Error as error:
+        raise UsageError(
+            f"{path} cannot be read as a table ({error}). Close every quote, or save it as CSV."
+        ) from None
+
+
+def _fit(text: str, delimiter: str) -> tuple[int, int]:
+    """The rows that it parts an image's name from, and those that it parts alike."""
+    rows: list[list[str]] = []
+    try:
+        rows.extend(itertools.islice(_rows(text[: 1 << 20], delimiter), _ROWS_TRIED))
+    except csv.Error:  # The right delimiter still shows in the rows before, or in the first line.
+        rows = rows or [text.partition("\n")[0].split(delimiter)]
+        if delimiter != " " and all(len(row) > 1 for row in rows):
+            return _ROWS_TRIED, _ROWS_TRIED
+    parted = [row for row in rows if len(row) > 1]
+    if delimiter == " " and not parted:
+        return 0, 1
+    widths = collections.Counter(map(len, parted))
+    return sum(any(map(listing.is_image, row)) for row in parted), max(widths.values(), default=0)
+
+
+def _rows(text: str, delimiter: str) -> Iterator[list[str]]:
+    if delimiter == " ":
+        rows: Iterator[list[str]] = map(_at_spaces, text.split("\n"))
+    else:
+        rows = csv.reader(
+            io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True
+        )
+    for row in rows:
+        cells = [_unquoted(cell.strip()) for cell in row]
+        if any(cells) and not cells[0].startswith("# "):
+            yield cells
+
+
+def _at_spaces(line: str) -> list[str]:
+    """A file name and a class name may both hold spaces."""
+    line = line.strip()
+    if line.startswith('"'):
+        return next(csv.reader([line], delimiter=" ", skipinitialspace=True))
+    if named_first := _AFTER_A_FILE_NAME.fullmatch(line[: csv.field_size_limit()]):
+        name, rest = named_first.groups()
+        return [name, *(rest.split() if re.fullmatch(r"[-\d.\s]+", rest) else [rest])]
+    if listing.is_image(line) and not re.match(r"\d+\s", line):
+        return [line]
+    return line.split(None, 1)
+
+
+def _unquoted(cell: str) -> str:
+    return cell[1:-1] if len(cell) > 1 and cell[0] == cell[-1] and cell[0] in "'\"" else cell
