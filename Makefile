@@ -32,6 +32,7 @@ bench: $(READY) $(PEERS)
 	@test -d "$(JPEGS)" || { echo "Name a folder of ImageNet's JPEGs: make bench JPEGS=FOLDER"; exit 2; }
 	$(BIN)/python -m benchmarks.input_speed "$(JPEGS)"
 	$(BIN)/python -m benchmarks.decoded_scale "$(JPEGS)"
+	$(BIN)/python -m benchmarks.augmentation "$(JPEGS)" --only speed
 	$(BIN)/python -m benchmarks.step_speed
 	$(BIN)/python -m benchmarks.loop_speed "$(JPEGS)"
 	$(BIN)/python -m benchmarks.step_cost

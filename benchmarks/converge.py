@@ -1,6 +1,6 @@
 """Training runs on ten classes of Tiny ImageNet. Finished runs in OUTPUT are not repeated.
 
-python -m benchmarks.converge {torchvision,arrangements,recipes,decoded} TINY_IMAGENET OUTPUT
+python -m benchmarks.converge {torchvision,timm,arrangements,recipes,decoded} TINY_IMAGENET OUTPUT
 """
 
 import argparse
@@ -10,6 +10,10 @@ from benchmarks.interleave import apart, peer, result_of, start
 from trainer.runtime.cluster import loopback_cluster
 
 RECIPE = "benchmarks/tiny_imagenet.gin"
+PEERS = {
+    "torchvision": (RECIPE, "torch_converge.py"),
+    "timm": ("benchmarks/short_rsb_a3.gin", "timm_converge.py"),
+}
 SMALL = ["Model.builder = @benchmarks.networks.small", "Input.image_size = 32"]
 # Without XLA, half precision is very slow on a CPU.
 ARRANGEMENTS = {
@@ -49,11 +53,12 @@ def train(data: Path, run: Path, gin_file: str, bindings: list[str], workers: in
     print(f"{run.name}: top-1 {summary['top_1']:.1%}{label}", flush=True)
 
 
-def against_torchvision(data: Path, output: Path, seeds: list[int]) -> None:
+def against_peer(name: str, data: Path, output: Path, seeds: list[int]) -> None:
+    recipe, script = PEERS[name]
     for seed in seeds:
-        train(data, output / f"ours, seed {seed}", RECIPE, [f"Recipe.seed = {seed}"])
-        top_1 = peer("torch_converge.py", data, "--seed", seed)["top_1"]
-        print(f"torchvision, seed {seed}: top-1 {top_1:.1%}", flush=True)
+        train(data, output / f"ours beside {name}, seed {seed}", recipe, [f"Recipe.seed = {seed}"])
+        top_1 = peer(script, data, "--seed", seed)["top_1"]
+        print(f"{name}, seed {seed}: top-1 {top_1:.1%}", flush=True)
 
 
 def against_folders(data: Path, output: Path, seeds: list[int]) -> None:
@@ -82,16 +87,16 @@ def recipes(data: Path, output: Path) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("study", choices=["torchvision", "arrangements", "recipes", "decoded"])
+    parser.add_argument("study", choices=[*PEERS, "arrangements", "recipes", "decoded"])
     parser.add_argument("tiny_imagenet", type=Path)
     parser.add_argument("output", type=Path)
     parser.add_argument(
-        "--seeds", type=int, nargs="+", default=[0], help="for torchvision and decoded"
+        "--seeds", type=int, nargs="+", default=[0], help="for a peer and for decoded"
     )
     arguments = parser.parse_args()
     paths = arguments.tiny_imagenet.resolve(), arguments.output.resolve()
-    if arguments.study == "torchvision":
-        against_torchvision(*paths, arguments.seeds)
+    if arguments.study in PEERS:
+        against_peer(arguments.study, *paths, arguments.seeds)
     elif arguments.study == "decoded":
         against_folders(*paths, arguments.seeds)
     else:

@@ -1,6 +1,8 @@
 """One input pipeline, as a side of a comparison.
 
-python -m benchmarks.input_sides DATA_DIR (garden | decoding | METHOD RESIZE_ON [finished])
+python -m benchmarks.input_sides DATA_DIR SIDE
+
+SIDE is garden, decoding, METHOD RESIZE_ON [finished], or rsb_a2 REPEATS RESIZE_ON.
 """
 
 import itertools
@@ -11,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.peers.turns import Turns
+from trainer import load_config
 from trainer.config import Input
 from trainer.datasets.discovery import discover, open_images
 from trainer.datasets.formats.tfrecords import RecordSplit
@@ -79,6 +82,14 @@ def ours(split: Split, method: str, resize_on: str, finished: str = "") -> None:
     play(batches, finish if finished else len, split.images if is_fast else IMAGES_PER_TURN)
 
 
+def rsb_a2(split: Split, repeats: str, resize_on: str) -> None:
+    """With the recipe's own batch, since its copies lie a third of a step apart."""
+    config = load_config(["recipes/rsb_a2.gin"], [f"Input.repeats = {repeats}"])
+    options, batch = config.input, config.recipe.batch_size
+    stream = Stream(0, batch, range(batch), 0, options.shuffle_buffer)
+    play(training_batches(split, stream, options, 224, BATCH, resize_on, True), images=batch)
+
+
 def decoding(split: RecordSplit) -> None:
     """Our crops of one shard's JPEGs, from memory, and thrown away."""
 
@@ -96,7 +107,7 @@ def decoding(split: RecordSplit) -> None:
 if __name__ == "__main__":
     folder, side, *rest = sys.argv[1:]
     split = open_images(discover(folder), Request(splits=("train",))).in_place("train")
-    if other := {"garden": garden, "decoding": decoding}.get(side):
-        other(split)
+    if other := {"garden": garden, "decoding": decoding, "rsb_a2": rsb_a2}.get(side):
+        other(split, *rest)
     else:
         ours(split, side, *rest)

@@ -79,7 +79,22 @@ def serial_threads(folder: Path, shards: str, scratch: Path, rounds: int) -> Non
     take_turns(sides, ["serial µs an image"], 1, rounds * TURNS_PER_ROUND)
 
 
-PARTS = {"jpegs": from_jpegs, "prepared": from_prepared, "threads": serial_threads}
+def repeats(_folder: Path, shards: str, _scratch: Path, rounds: int) -> None:
+    print("rsb_a2 from the original JPEGs")
+    sides = {
+        "for a GPU, without repeats": side(shards, "rsb_a2", "1", "device"),
+        "for a GPU": side(shards, "rsb_a2", "3", "device"),
+        "for a TPU, resized and augmented here": side(shards, "rsb_a2", "3", "host"),
+    }
+    take_turns(sides, COLUMNS[:2], rounds, TURNS_PER_ROUND // 2)
+
+
+PARTS = {
+    "jpegs": from_jpegs,
+    "prepared": from_prepared,
+    "threads": serial_threads,
+    "repeats": repeats,
+}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -1,8 +1,9 @@
-"""Ten steps of our ResNet-50 and of torchvision's, from the same weights and batches.
+"""Ten steps of our ResNet-50 and of PyTorch's, from the same weights and batches.
 
-torchvision in float64 is the reference, and its own float32 shows how large rounding is.
+SGD is torchvision's. AdamW, and LAMB with binary cross-entropy, are timm's.
+PyTorch in float64 is the reference, and its own float32 shows how large rounding is.
 
-python -m benchmarks.ten_steps DATA_DIR
+python -m benchmarks.ten_steps DATA_DIR [--optimizer sgd | adamw | lamb]
 """
 
 import argparse
@@ -20,7 +21,13 @@ from trainer.datasets.source import Request
 from trainer.models.torch_format import to_torch
 
 # At a higher rate, rounding alone sends any two runs a tenth apart, which would hide a mistake.
-STEPS, BATCH, SIZE, RATE = 10, 32, 64, 0.001
+STEPS, BATCH, SIZE = 10, 32, 64
+_ADAPTIVE = {"Recipe.weight_decay": 0.05, "Recipe.weight_decay_on": "kernels"}
+RECIPES = {
+    "sgd": {"Recipe.learning_rate": 1e-3},
+    "adamw": {"Recipe.learning_rate": 1e-5, **_ADAPTIVE},
+    "lamb": {"Recipe.learning_rate": 1e-4, "Recipe.loss": "binary_cross_entropy", **_ADAPTIVE},
+}
 GROUPS = {
     "weights": (".weight", ".bias"),
     "running means": (".running_mean",),
@@ -29,10 +36,15 @@ GROUPS = {
 Tensors = dict[str, np.ndarray]
 
 
-def ours(data_dir: str, folder: Path) -> tuple[list[float], Tensors, Tensors]:
-    bindings = [f"Recipe.learning_rate = {RATE * 256 / BATCH}", f"Recipe.batch_size = {BATCH}"]
-    config = trainer.load_config([], [*bindings, "Recipe.warmup_epochs = 0"])
-    config = config.updated({"Input.image_size": SIZE})
+def ours(data_dir: str, folder: Path, optimizer: str) -> tuple[list[float], Tensors, Tensors]:
+    settings = {
+        "Recipe.optimizer": optimizer,
+        "Recipe.scale_learning_rate": False,
+        "Recipe.batch_size": BATCH,
+        "Recipe.warmup_epochs": 0,
+        "Input.image_size": SIZE,
+    }
+    config = trainer.load_config([], settings | RECIPES[optimizer])
     from trainer.training.feed import Feed
 
     step, state, devices, layout = training_step(config)
@@ -59,15 +71,19 @@ def flat(tensors: Tensors, endings: tuple[str, ...]) -> np.ndarray:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data_dir")
+    parser.add_argument("--optimizer", choices=RECIPES, default="sgd")
+    arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        our_losses, start, our_end = ours(parser.parse_args().data_dir, Path(scratch))
-        losses = peer("torch_steps.py", scratch, RATE)
+        optimizer = arguments.optimizer
+        our_losses, start, our_end = ours(arguments.data_dir, Path(scratch), optimizer)
+        rate = RECIPES[optimizer]["Recipe.learning_rate"]
+        losses = peer("torch_steps.py", scratch, optimizer, rate)
         ends = {dtype: load_file(Path(scratch, f"{dtype}.safetensors")) for dtype in losses}
     exact_losses, exact = np.array(losses["torch.float64"]), ends["torch.float64"]
     print(f"The reference's loss goes from {exact_losses[0]:.4f} to {exact_losses[-1]:.4f}.")
     for name, own_losses, end in (
         ("ours", our_losses, our_end),
-        ("torchvision in float32", losses["torch.float32"], ends["torch.float32"]),
+        ("PyTorch in float32", losses["torch.float32"], ends["torch.float32"]),
     ):
         print(f"{name}: the loss is off by at most {np.abs(own_losses - exact_losses).max():.1e}")
         for group, endings in GROUPS.items():

@@ -24,6 +24,11 @@ def nested_layers(model: Any) -> list[Any]:
     return list(model._flatten_layers())
 
 
+def drop_rate(stochastic_depth: Any) -> float | None:
+    """Of Model Garden's layer."""
+    return stochastic_depth._drop_rate
+
+
 def has_started() -> bool:
     return context.context()._context_handle is not None
 

@@ -43,7 +43,9 @@ class AbsentDevices(Devices):
     def __init__(self, config: Config, target: str) -> None:
         self.cluster, self._runtime = Cluster(), config.runtime
         self.hardware = TARGETS[target].hardware
-        self.choices = choose(config.runtime, self.hardware, self.cluster)
+        self.choices = choose(
+            config.runtime, self.hardware, self.cluster, augments=config.input.has_operations
+        )
         self.strategy = tf.distribute.get_strategy()
 
 
@@ -123,7 +125,7 @@ def ours(request: Request, config: Config, devices: Devices) -> list[dict]:
         return [program(score, images, tf.range(request.images))]
 
     arguments = (options.image_size, request.images, choices.resize_on, request.decoded)
-    batch = next(iter(batches.noise_batches(options, *arguments)))
+    batch = next(iter(batches.noise_batches(options, *arguments, config.model.drops_by_image)))
     if request.program == "step":
         return training(request, config, devices, batch)
 

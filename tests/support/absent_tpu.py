@@ -90,6 +90,14 @@ def main(hosts, data_dir, folder):
         "Input.eval_flip": True,
         "Recipe.ema_decay": 0.9,
     }
+    if hosts > 1:
+        settings |= {
+            "Recipe.optimizer": "lamb",
+            "Recipe.loss": "binary_cross_entropy",
+            "Input.augment": "rand_augment",
+            "Input.erase_probability": 0.5,
+            "Input.repeats": 2,
+        }
     if hosts == 1:
         cpu = tf.config.list_physical_devices("CPU")[0]
         tf.config.set_logical_device_configuration(
@@ -104,9 +112,9 @@ def main(hosts, data_dir, folder):
     stand_in_topology(cores, hosts)
     bridge_instead_of_running(programs := [])
 
-    config = runs.config(data_dir, None, settings)
+    config = runs.config(data_dir, None, settings, "dropping" if hosts > 1 else "tiny")
     images = open_images(discover(data_dir), Request(config.input))
-    devices = Devices(config.runtime, Cluster())
+    devices = Devices.of(config, Cluster())
     state, found = TrainState(config, devices, 3), {}
 
     def note(name):

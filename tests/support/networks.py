@@ -8,6 +8,8 @@ import tensorflow as tf
 import tf_keras as keras
 from tf_keras import layers
 
+from trainer.models.layers import DropByImage
+
 
 @gin.configurable
 def tiny(num_classes, width=4):
@@ -20,6 +22,12 @@ def tiny(num_classes, width=4):
             layers.Dense(num_classes, name="fc"),
         ]
     )
+
+
+def dropping(num_classes):
+    """`tiny`, with the dropout of the built-in networks."""
+    *body, head = tiny(num_classes, width=8).layers
+    return keras.Sequential([*body, DropByImage(0.1), head])
 
 
 def perceptron_weights(num_classes):

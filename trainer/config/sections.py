@@ -6,7 +6,7 @@ docs/configuration.md describes each one.
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import ConfigDict, Field, model_validator
 from pydantic.dataclasses import dataclass
@@ -23,9 +23,15 @@ Path = Annotated[str, Field(min_length=1)]
 Auto = Literal["auto"]
 Code = Callable[..., Any]
 
-ModelName = Literal[
-    "resnet18", "resnet34", "resnet50", "resnet101", "resnet152", "inception_v3", "vgg16", "alexnet"
-]
+GardenName = Literal[
+    "resnet_rs50", "resnet_rs101", "resnet_rs152", "resnet_rs200",
+    "efficientnet_b0", "efficientnet_b1", "efficientnet_b2", "efficientnet_b3", "efficientnet_b4",
+    "mobilenet_v1", "mobilenet_v2", "mobilenet_v3_small", "mobilenet_v3_large",
+    "vit_ti16", "vit_s16", "vit_b16", "vit_b32", "vit_l16",
+]  # fmt: skip
+ResNetName = Literal["resnet18", "resnet34", "resnet50", "resnet101", "resnet152"]
+ModelName = Literal[ResNetName, "inception_v3", "vgg16", "alexnet", GardenName]
+Policy = Literal["rand_augment", "trivial_augment", "garden_rand_augment"]
 Strategy = Literal["one_device", "mirrored", "multi_worker_mirrored", "central_storage", "tpu"]
 Precision = Literal["float32", "mixed_float16", "mixed_bfloat16"]
 AllReduce = Literal["nccl", "hierarchical_copy", "reduction_to_one_device", "ring"]
@@ -39,8 +45,21 @@ Update = Literal[
     "multi_worker",
 ]
 
-# The usual and the smallest image size of the models that are not ResNets.
-IMAGE_SIZES = {"inception_v3": (299, 75), "vgg16": (224, 32), "alexnet": (227, 67)}
+# The usual and the smallest image size, where they are not a ResNet's.
+IMAGE_SIZES = {
+    "inception_v3": (299, 75),
+    "vgg16": (224, 32),
+    "alexnet": (227, 67),
+    "resnet_rs50": (160, 8),
+    "resnet_rs101": (160, 8),
+    "resnet_rs152": (192, 8),
+    "resnet_rs200": (256, 8),
+    "efficientnet_b1": (240, 8),
+    "efficientnet_b2": (260, 8),
+    "efficientnet_b3": (300, 8),
+    "efficientnet_b4": (380, 8),
+    **{name: (224, int(name[-2:])) for name in get_args(GardenName) if name.startswith("vit")},
+}
 # The keys of a benchmark cell, and the settings that sweep them.
 AXES = {
     "model": "models",
@@ -64,13 +83,34 @@ class Model:
     cross_replica_batch_norm: bool = False
     weights: Path | None = None
     builder: Code | None = None
+    stochastic_depth: BelowOne | Auto = "auto"
+    dropout: BelowOne | Auto = "auto"
 
     @property
     def is_resnet(self) -> bool:
-        return self.builder is None and self.name.startswith("resnet")
+        return self.builder is None and self.name in get_args(ResNetName)
+
+    @property
+    def is_from_garden(self) -> bool:
+        return self.builder is None and self.name in get_args(GardenName)
+
+    @property
+    def takes_any_size(self) -> bool:
+        return self.is_resnet or (self.is_from_garden and not self.name.startswith("vit"))
+
+    @property
+    def drops_by_image(self) -> bool:
+        """Whether training may need a seed for each image."""
+        rates = {self.stochastic_depth, self.dropout}
+        return bool(self.builder) or self.is_from_garden or not rates <= {"auto", 0}
 
     @model_validator(mode="after")
     def _check(self) -> Self:
+        has_branches = self.is_resnet or (self.is_from_garden and self.name != "mobilenet_v1")
+        for name, possible in (("stochastic_depth", has_branches), ("dropout", not self.builder)):
+            if getattr(self, name) not in ("auto", 0) and not possible:
+                network = "the model of Model.builder" if self.builder else self.name
+                raise ValueError(f"Model.{name} cannot be added to {network}. Set it to 0.")
         for name in ("blur", "cross_replica_batch_norm", "weights"):
             if getattr(self, name) and not self.is_resnet:
                 other = "Model.builder" if self.builder else f"Model.name = {self.name!r}"
@@ -92,7 +132,7 @@ class Recipe:
     reference_epochs: Positive = 90
     polynomial_power: Positive = 2
     final_learning_rate: NotNegative = 0
-    optimizer: Literal["sgd", "lars"] | Code = "sgd"
+    optimizer: Literal["sgd", "lars", "adamw", "lamb"] | Code = "sgd"
     lars_trust: Positive = 0.001
     momentum: BelowOne = 0.9
     nesterov: bool = True
@@ -102,10 +142,24 @@ class Recipe:
     ema_decay: BelowOne = 0
     resize_epochs: tuple[NotNegative, NotNegative] = (65, 76)
     seed: Annotated[int, Field(ge=0, lt=2**31)] = 0
-    loss: Literal["cross_entropy"] | Code = "cross_entropy"
+    loss: Literal["cross_entropy", "binary_cross_entropy"] | Code = "cross_entropy"
+    target_threshold: BelowOne | None = None
+    scale_learning_rate: bool = True
+    warmup_start: BelowOne = 0
+    adam_betas: tuple[BelowOne, BelowOne] = (0.9, 0.999)
+    adam_epsilon: Positive | Auto = "auto"
+    clip_norm: Positive | Auto | None = "auto"
+
+    def scaled_rate(self, rate: float) -> float:
+        return rate * self.batch_size / 256 if self.scale_learning_rate else rate
 
     @model_validator(mode="after")
     def _check(self) -> Self:
+        if self.target_threshold is not None and self.loss != "binary_cross_entropy":
+            raise ValueError(
+                "Recipe.target_threshold is for Recipe.loss = 'binary_cross_entropy'. With "
+                "another loss, set it to None."
+            )
         for name in ("decay_epochs", "resize_epochs"):
             if list(epochs := getattr(self, name)) != sorted(epochs):
                 raise ValueError(f"Recipe.{name} = {epochs} must be in rising order.")
@@ -147,7 +201,7 @@ class Input:
     read_parallelism: Count | Auto = "auto"
     prefetch: Count | Auto = "auto"
     antialias: bool = False
-    augment: Code | None = None
+    augment: Policy | Code | None = None
     train_path: Path | None = None
     validation_path: Path | None = None
     class_list: Path | None = None
@@ -156,6 +210,17 @@ class Input:
     class_depth: Count = 1
     upright: bool = False
     max_damaged_share: Share = 0.1
+    augment_magnitude: Annotated[float, Field(ge=0, le=10)] = 9
+    augment_magnitude_std: NotNegative = 0.5
+    augment_operations: Annotated[int, Field(ge=1, le=4)] = 2
+    color_jitter: tuple[NotNegative, NotNegative, NotNegative, NotNegative] = (0, 0, 0, 0)
+    erase_probability: Annotated[float, Field(ge=0, le=1)] = 0
+    repeats: Annotated[int, Field(ge=1, le=16)] = 1
+
+    @property
+    def has_operations(self) -> bool:
+        """Whether a shipped policy or colour jitter changes the pixels."""
+        return isinstance(self.augment, str) or any(self.color_jitter)
 
     @property
     def eval_size(self) -> int:
@@ -172,6 +237,8 @@ class Input:
                 f"Input.start_image_size = {self.start_image_size} is above Input.image_size = "
                 f"{self.image_size}, which it grows to. Lower it, or set it to None."
             )
+        if self.color_jitter[3] > 0.5:
+            raise ValueError("Input.color_jitter ends with the hue, which may be 0.5 at most.")
         if self.crop_boxes and self.crop_sampler != "tensorflow":
             raise ValueError("Input.crop_boxes needs Input.crop_sampler = 'tensorflow'.")
         return self

@@ -35,6 +35,8 @@ class Config:
     benchmark: Benchmark = dataclasses.field(default_factory=Benchmark)
     bound: frozenset[str] = dataclasses.field(default=frozenset(), compare=False, repr=False)
     """The settings that the user named, even if only to give the default."""
+    origins: Mapping[str, str] = dataclasses.field(default_factory=dict, compare=False, repr=False)
+    """Where those were written."""
 
     def settings(self) -> dict[str, Any]:
         """Every value by its gin name."""
@@ -55,8 +57,8 @@ class Config:
 
     def updated(self, settings: Mapping[str, Any]) -> Config:
         """A validated copy with these settings, given by their gin names."""
-
-        return build({**self.chosen(), **settings})
+        origins = {key: origin for key, origin in self.origins.items() if key not in settings}
+        return build({**self.chosen(), **settings}, origins)
 
 
 def build(settings: Mapping[str, Any], origins: Mapping[str, str] | None = None) -> Config:
@@ -96,15 +98,20 @@ def build(settings: Mapping[str, Any], origins: Mapping[str, str] | None = None)
         raise UsageError(
             f"{sections['model'].name} needs Input.image_size = {smallest_size} or more."
         )
+    if sections["model"].name.startswith("vit") and sections["input"].image_size % smallest_size:
+        raise UsageError(
+            f"{sections['model'].name} cuts an image into patches of {smallest_size} px. Make "
+            "Input.image_size a multiple of that."
+        )
     for name in ("start_image_size", "eval_image_size"):
         size, model = getattr(sections["input"], name), sections["model"]
         if size not in (None, sections["input"].image_size) and not (
-            model.is_resnet or model.builder
+            model.takes_any_size or model.builder
         ):
             raise UsageError(f"{model.name} takes images of one size. Set Input.{name} = None.")
     for cell in sections["benchmark"].cells:
         _check_cell(cell)
-    return Config(**sections, bound=frozenset(settings))
+    return Config(**sections, bound=frozenset(settings), origins=origins or {})
 
 
 def _check_cell(cell: Mapping[str, Any]) -> None:

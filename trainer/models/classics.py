@@ -7,7 +7,7 @@ import tf_keras as keras
 from tf_keras import layers
 
 from trainer.config import Model
-from trainer.models.layers import SeededDropout, classifier, image_input
+from trainer.models.layers import SeededDropout, classifier, image_input, with_dropout
 
 
 def inception_v3(config: Model, num_classes: int, image_size: int) -> keras.Model:
@@ -17,7 +17,7 @@ def inception_v3(config: Model, num_classes: int, image_size: int) -> keras.Mode
     for layer in body.layers:
         if isinstance(layer, layers.BatchNormalization):
             layer.momentum, layer.epsilon = config.batch_norm_momentum, config.batch_norm_epsilon
-    features = layers.GlobalAveragePooling2D()(body.output)
+    features = with_dropout(layers.GlobalAveragePooling2D()(body.output), config.dropout)
     return keras.Model(images, classifier(num_classes)(features), name=config.name)
 
 
@@ -27,7 +27,7 @@ def vgg16(config: Model, num_classes: int, image_size: int) -> keras.Model:
         for _ in range(count):
             x = _conv(x, filters, 3)
         x = layers.MaxPool2D(2)(x)
-    return keras.Model(images, _dense_head(x, num_classes), name=config.name)
+    return keras.Model(images, _dense_head(x, config, num_classes), name=config.name)
 
 
 def alexnet(config: Model, num_classes: int, image_size: int) -> keras.Model:
@@ -38,7 +38,7 @@ def alexnet(config: Model, num_classes: int, image_size: int) -> keras.Model:
     for filters in (384, 384, 256):
         x = _conv(x, filters, 3)
     x = layers.MaxPool2D(3, 2)(x)
-    return keras.Model(images, _dense_head(x, num_classes), name=config.name)
+    return keras.Model(images, _dense_head(x, config, num_classes), name=config.name)
 
 
 def _conv(
@@ -49,8 +49,10 @@ def _conv(
     )(x)
 
 
-def _dense_head(x: tf.Tensor, num_classes: int) -> tf.Tensor:
+def _dense_head(x: tf.Tensor, config: Model, num_classes: int) -> tf.Tensor:
     x = layers.Flatten()(x)
     for number in range(2):
-        x = SeededDropout(0.5, number)(layers.Dense(4096, "relu")(x))
+        x = layers.Dense(4096, "relu")(x)
+        is_usual = config.dropout == "auto"
+        x = SeededDropout(0.5, number)(x) if is_usual else with_dropout(x, config.dropout)
     return classifier(num_classes)(x)

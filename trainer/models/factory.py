@@ -27,6 +27,10 @@ def build_model(
     try:
         if config.model.builder:
             return user_model.build(config.model.builder, num_classes, config.input)
+        if config.model.is_from_garden:
+            from trainer.models.garden import garden_model
+
+            return garden_model(config.model, num_classes, config.input.image_size)
         if classic := _CLASSICS.get(config.model.name):
             return classic(config.model, num_classes, config.input.image_size)
         return resnet(config.model, num_classes, config.runtime.space_to_depth, compiled_for)

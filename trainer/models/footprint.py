@@ -14,7 +14,7 @@ from trainer.models.blueprint import BLOCKS_PER_STAGE, STEM, Unit, blocks
 from trainer.models.factory import build_model
 from trainer.tf_internals import forward
 
-_PRODUCTS = ("Conv2D", "DepthwiseConv2dNative", "MatMul", "BatchMatMulV2")
+_PRODUCTS = ("Conv2D", "DepthwiseConv2dNative", "MatMul", "BatchMatMulV2", "Einsum")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,5 +88,9 @@ def _inputs_per_output(operation: tf.Operation) -> int:
         return math.prod(weights[:3])
     if operation.type == "DepthwiseConv2dNative":
         return math.prod(weights[:2])
+    if operation.type == "Einsum":
+        operands, result = operation.get_attr("equation").decode().replace("...", "").split("->")
+        axes = zip(reversed(operands.split(",")[1]), reversed(weights), strict=False)
+        return math.prod(size for axis, size in axes if axis not in result)
     transposed = operation.get_attr("transpose_b" if operation.type == "MatMul" else "adj_y")
     return weights[-1 if transposed else -2]

@@ -4,12 +4,21 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import itertools
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import tensorflow as tf
 import tf_keras as keras
 
-_dropout_seed: contextvars.ContextVar[Callable[[], tf.Tensor]] = contextvars.ContextVar("seed")
+
+class _Seeds(NamedTuple):
+    of_batch: Callable[[], tf.Tensor]
+    of_images: tf.Tensor | None
+    uses: Iterator[int]
+
+
+_seeds: contextvars.ContextVar[_Seeds | None] = contextvars.ContextVar("seeds", default=None)
 
 
 def image_input(size: int | None) -> tf.Tensor:
@@ -25,13 +34,15 @@ def classifier(num_classes: int) -> keras.layers.Layer:
 
 
 @contextlib.contextmanager
-def dropout_seeded_by(seed: Callable[[], tf.Tensor]) -> Iterator[None]:
-    """`seed` gives two int64 values, and is called only if the network has dropout."""
-    token = _dropout_seed.set(seed)
+def dropout_seeded_by(
+    seed: Callable[[], tf.Tensor], image_seeds: tf.Tensor | None = None
+) -> Iterator[None]:
+    """`seed` gives two int64 values, and is called only if the network has a `SeededDropout`."""
+    token = _seeds.set(_Seeds(seed, image_seeds, itertools.count()))
     try:
         yield
     finally:
-        _dropout_seed.reset(token)
+        _seeds.reset(token)
 
 
 class SeededDropout(keras.layers.Layer):
@@ -44,5 +55,47 @@ class SeededDropout(keras.layers.Layer):
     def call(self, x: tf.Tensor, training: bool | None = None) -> tf.Tensor:
         if not training:
             return x
-        seed = _dropout_seed.get()() + tf.constant([self.stream << 40, 0], tf.int64)
+        if not (seeds := _seeds.get()):  # In a training loop of the user's.
+            return tf.nn.dropout(x, self.rate)
+        seed = seeds.of_batch() + tf.constant([self.stream << 40, 0], tf.int64)
         return tf.nn.experimental.stateless_dropout(x, self.rate, seed)
+
+
+class DropByImage(keras.layers.Layer):
+    """Dropout of an image's features, or with `whole` of its whole branch: stochastic depth.
+
+    What is dropped follows from the image's own seed, so not from the device or the micro-batch.
+    """
+
+    def __init__(self, rate: float, whole: bool = False) -> None:
+        super().__init__()
+        self.rate, self.whole = rate, whole
+
+    def call(self, x: tf.Tensor, training: bool | None = None) -> tf.Tensor:
+        if not (training and self.rate):
+            return x
+        count, seeds = 1 if self.whole else x.shape[-1], _seeds.get()
+        if seeds and seeds.of_images is not None:
+            draws = _uniform(seeds.of_images, next(seeds.uses), count)
+        else:  # In a training loop of the user's.
+            draws = tf.random.uniform([tf.shape(x)[0], count])
+        factors = tf.cast(tf.where(draws < self.rate, 0.0, 1 / (1 - self.rate)), x.dtype)
+        return x * tf.reshape(factors, [-1, *[1] * (x.shape.rank - 2), count])
+
+
+def with_dropout(features: tf.Tensor, rate: float | str) -> tf.Tensor:
+    return features if isinstance(rate, str) or not rate else DropByImage(rate)(features)
+
+
+def _uniform(seeds: tf.Tensor, use: int, count: int) -> tf.Tensor:
+    """`count` numbers for each row of `seeds`. TensorFlow's generators take one seed a call."""
+
+    def scrambled(bits: tf.Tensor) -> tf.Tensor:  # With MurmurHash3's constants.
+        for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1)):
+            bits = (bits ^ tf.bitwise.right_shift(bits, shift)) * factor
+        return bits
+
+    first, second = tf.split(tf.cast(seeds, tf.uint32), 2, 1)
+    bits = scrambled(scrambled(first + use) + second)
+    bits = scrambled(bits ^ scrambled(tf.constant(range(count), tf.uint32)))
+    return tf.cast(tf.bitwise.right_shift(bits, 8), tf.float32) / 2**24

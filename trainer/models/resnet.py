@@ -10,7 +10,7 @@ import tf_keras as keras
 
 from trainer.config import Model
 from trainer.models.blueprint import STEM, Block, Unit, blocks
-from trainer.models.layers import classifier, image_input
+from trainer.models.layers import DropByImage, classifier, image_input, with_dropout
 from trainer.models.lean_layers import BitMaskedRelu, PoolThenRelu
 
 
@@ -28,19 +28,25 @@ def resnet(
     else:
         x = keras.layers.MaxPool2D(3, strides=2)(keras.layers.ZeroPadding2D(1)(x))
         x = keras.layers.ReLU()(x)
-    for block in blocks(config.name, config.version):
-        x = _block(x, block, config, compiled_for)
-    x = keras.layers.GlobalAveragePooling2D()(x)
+    all_blocks = list(blocks(config.name, config.version))
+    deepest = 0 if config.stochastic_depth == "auto" else config.stochastic_depth
+    for block, drop_rate in zip(all_blocks, np.linspace(0, deepest, len(all_blocks)), strict=True):
+        x = _block(x, block, config, compiled_for, float(drop_rate))
+    x = with_dropout(keras.layers.GlobalAveragePooling2D()(x), config.dropout)
     return keras.Model(images, classifier(num_classes)(x), name=config.name)
 
 
-def _block(x: tf.Tensor, block: Block, config: Model, compiled_for: str | None) -> tf.Tensor:
+def _block(
+    x: tf.Tensor, block: Block, config: Model, compiled_for: str | None, drop_rate: float
+) -> tf.Tensor:
     shortcut = x
     if block.shortcut:
         shortcut = _norm(_conv(x, block.shortcut, config.blur), block.shortcut, config)
     for unit in block.units:
         last = unit is block.units[-1]
         x = _norm(_conv(x, unit, config.blur), unit, config, last and config.zero_gamma)
+        if last and drop_rate:
+            x = DropByImage(drop_rate, whole=True)(x)
         relu = BitMaskedRelu if last and compiled_for == "gpu" else keras.layers.ReLU
         x = relu()(keras.layers.Add()([x, shortcut]) if last else x)
     return x

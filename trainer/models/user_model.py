@@ -72,7 +72,7 @@ def examine(model: keras.Model, config: Config) -> tuple[list[str], list[str]]:
 
     @tf.function(autograph=False)
     def training(images: tf.Tensor) -> tf.Tensor:
-        with dropout_seeded_by(lambda: tf.zeros(2, tf.int64)):
+        with dropout_seeded_by(lambda: tf.zeros(2, tf.int64), tf.zeros([2, 2], tf.int32)):
             logits = forward(model, images, training=True)
         penalties.extend(model.losses)
         return logits

@@ -10,8 +10,9 @@ import tensorflow as tf
 from trainer.config import Input
 from trainer.datasets.split import Split
 from trainer.pipeline import mixing, order, transforms
+from trainer.pipeline.augment import operations, policies
 from trainer.pipeline.on_device import Batch
-from trainer.pipeline.parallel import for_each_image
+from trainer.pipeline.parallel import for_each_image, thread_count
 from trainer.pipeline.readers import Reader, blank_rows, reader_of
 from trainer.runtime import machine
 
@@ -29,16 +30,41 @@ def training_batches(
     image_size: int,
     replica_batch: int,
     resize_on: str = "host",
+    seeded: bool = False,
 ) -> tf.data.Dataset:
-    """Batches for `on_device.augment` to finish."""
+    """Batches for `on_device.augment` to finish. If `seeded`, each image has a `seed`."""
     reader = reader_of(split)
     batches = reader.training_batches(stream, options, image_size, replica_batch, resize_on)
-    return _ready(mixing.added_to(batches, stream, options, image_size), reader, options)
+    batches = mixing.added_to(batches, stream, options, image_size, seeded)
+    return _ready(augmented_where_resized(batches, options, resize_on), reader, options)
+
+
+def augmented_where_resized(
+    batches: tf.data.Dataset, options: Input, resize_on: str
+) -> tf.data.Dataset:
+    if resize_on == "device" or not options.has_operations:
+        return batches
+
+    @tf.function(jit_compile=True, autograph=False)
+    def changed(image: tf.Tensor, ops: tf.Tensor, amounts: tf.Tensor) -> tf.Tensor:
+        program = policies.program_of(options)
+        return operations.apply(program, image[None], ops[None], amounts[None], branch=True)[0]
+
+    def augmented(one: Batch) -> Batch:
+        rest = {key: value for key, value in one.items() if key not in ("ops", "amounts")}
+        return rest | {"image": changed(one["image"], one["ops"], one["amounts"])}
+
+    return for_each_image(batches, augmented, thread_count(options))
 
 
 @tf.autograph.experimental.do_not_convert
 def noise_batches(
-    options: Input, image_size: int, replica_batch: int, resize_on: str, decoded: bool = False
+    options: Input,
+    image_size: int,
+    replica_batch: int,
+    resize_on: str,
+    decoded: bool = False,
+    seeded: bool = False,
 ) -> tf.data.Dataset:
     """One batch of random pixels without end, shaped as `training_batches` are."""
     batch = {"label": tf.zeros(replica_batch, tf.int32)}
@@ -53,7 +79,8 @@ def noise_batches(
     pixels = tf.random.stateless_uniform((replica_batch, *sides, 3), (0, 0), 0, 256, tf.int32)
     one = tf.data.Dataset.from_tensors(batch | {"image": tf.cast(pixels, tf.uint8)})
     stream = order.Stream(0, replica_batch, range(replica_batch), 0, options.shuffle_buffer)
-    return mixing.added_to(one, stream, options, image_size).repeat()
+    one = mixing.added_to(one, stream, options, image_size, seeded)
+    return augmented_where_resized(one, options, resize_on).cache().repeat()
 
 
 @tf.autograph.experimental.do_not_convert

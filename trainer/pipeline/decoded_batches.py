@@ -66,8 +66,14 @@ def crops_by_step(split: DecodedSplit, stream: order.Stream, options: Input) -> 
             "flip": draws[:, 0, 0] < (0.5 if options.flip else 0),
         }
 
-    steps = order.file_steps(split, stream).enumerate(stream.first_step)
-    return steps.map(of_step, min(thread_count(options), 4))
+    steps = order.side_by_side(
+        [order.file_steps(split, s) for s in stream.sources(options.repeats)]
+    )
+    if options.repeats > 1:
+        steps = steps.map(
+            lambda numbers: tf.gather(numbers, stream.source_of_rows(options.repeats))
+        )
+    return steps.enumerate(stream.first_step).map(of_step, min(thread_count(options), 4))
 
 
 def _resized(pixels: PixelMap, crop: Batch, size: int, options: Input) -> tf.Tensor:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 import tensorflow as tf
 
@@ -18,21 +19,30 @@ def whole(shape: tf.Tensor) -> tf.Tensor:
 
 def decode(encoded: tf.Tensor, choose: ChooseWindow = whole) -> tf.Tensor:
     """Of a JPEG, only the window is decoded."""
+    return decode_with(encoded, lambda shape: (choose(shape), ()))[0]
 
-    def jpeg() -> tf.Tensor:
+
+def decode_with(
+    encoded: tf.Tensor, choose: Callable[[tf.Tensor], tuple[tf.Tensor, Any]]
+) -> tuple[tf.Tensor, Any]:
+    """Also hands on what `choose` returns beside the window."""
+
+    def jpeg() -> tuple[tf.Tensor, Any]:
         shape = tf.image.extract_jpeg_shape(encoded)
         with _only_if(shape[0] <= MAX_PIXELS // shape[1]):
-            window = choose(shape)
-            return tf.image.decode_and_crop_jpeg(encoded, window, 3, dct_method="INTEGER_ACCURATE")
+            window, rest = choose(shape)
+            crop = tf.image.decode_and_crop_jpeg(encoded, window, 3, dct_method="INTEGER_ACCURATE")
+            return crop, rest
 
-    def other() -> tf.Tensor:
+    def other() -> tuple[tf.Tensor, Any]:
         image = _decode_other(encoded)
-        top, left, height, width = tf.unstack(choose(tf.shape(image)), 4)
-        return image[top : top + height, left : left + width]
+        window, rest = choose(tf.shape(image))
+        top, left, height, width = tf.unstack(window, 4)
+        return image[top : top + height, left : left + width], rest
 
-    image = tf.cond(_has(encoded, 0, b"\xff\xd8"), jpeg, other)
+    image, rest = tf.cond(_has(encoded, 0, b"\xff\xd8"), jpeg, other)
     image.set_shape([None, None, 3])
-    return image
+    return image, rest
 
 
 def _only_if(condition: tf.Tensor) -> tf.control_dependencies:

@@ -8,20 +8,29 @@ from __future__ import annotations
 import tensorflow as tf
 
 from trainer.config import Input
+from trainer.pipeline.augment import policies
 from trainer.pipeline.on_device import Batch
 from trainer.pipeline.order import Draw, Stream, seed_for
 
 
 def added_to(
-    batches: tf.data.Dataset, stream: Stream, options: Input, size: int
+    batches: tf.data.Dataset, stream: Stream, options: Input, size: int, seeded: bool = False
 ) -> tf.data.Dataset:
-    mixes = options.mixup_alpha or options.cutmix_alpha
-    if not (mixes or options.augment):
+    mixes, seeded = options.mixup_alpha or options.cutmix_alpha, seeded or callable(options.augment)
+    if not (mixes or seeded or options.has_operations or options.erase_probability):
         return batches
 
     def of_step(step: tf.Tensor) -> Batch:
         drawn = _mixes(stream, step, options, size) if mixes else {}
-        if options.augment:
+        if options.has_operations:
+            seed = seed_for(stream.seed, Draw.OPERATIONS, step)
+            drawn["ops"], drawn["amounts"] = policies.operations(
+                options, stream.batch_size, size, seed
+            )
+        if chance := options.erase_probability:
+            seed = seed_for(stream.seed, Draw.ERASE, step)
+            drawn["erased"] = policies.erased(chance, stream.batch_size, size, seed)
+        if seeded:
             seed = seed_for(stream.seed, Draw.AUGMENT, step)
             drawn["seed"] = tf.random.stateless_uniform(
                 [stream.batch_size, 2], seed, 0, 2**30, tf.int32

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from trainer.config import Input
+from trainer.pipeline.augment import operations, policies
 from trainer.pipeline.resampling import resized
 
 Batch = dict[str, tf.Tensor]
@@ -14,6 +15,8 @@ Batch = dict[str, tf.Tensor]
 
 - `extent`, each crop's height and width within `image`; `centres`, of the pixels to make; `flip`;
   and from decoded data `left`, the crop's first column
+- `ops` and `amounts`, for `operations.apply`
+- `erased`, the top, left, bottom and right of a rectangle
 - `seed`, two numbers that follow from the image's place in the stream
 - `blend`, the partner's share of every pixel, and `patch`, the top, left, bottom and right of a
   rectangle that is all the partner's
@@ -29,9 +32,15 @@ class Augmented(NamedTuple):
 
 def augment(batch: Batch, options: Input, resize_by: str = "gather") -> Augmented:
     images = resized(batch, options, resize_by) if "extent" in batch else batch["image"]
+    if "ops" in batch:
+        program, images = policies.program_of(options), tf.cast(images, tf.uint8)
+        images = operations.apply(program, images, batch["ops"], batch["amounts"])
     pixels = tf.cast(images, tf.float32)
-    if options.augment:
+    if callable(options.augment):
         pixels = tf.cast(options.augment(pixels, batch["seed"][0]), tf.float32)
+    if "erased" in batch:
+        mean = [255.0 * share for share in options.mean]  # Which normalises to zero.
+        pixels = tf.where(_inside(batch["erased"], pixels.shape[1])[..., None], mean, pixels)
     return _mixed(pixels, batch) if "blend" in batch else Augmented(pixels)
 
 
@@ -41,16 +50,20 @@ def normalise(images: tf.Tensor, options: Input) -> tf.Tensor:
     return tf.cast(images, tf.float32) * scale - shift
 
 
+def _inside(rectangles: tf.Tensor, size: int) -> tf.Tensor:
+    centres = tf.range(size, dtype=tf.float32) + 0.5
+    top, left, bottom, right = tf.split(rectangles, 4, 1)
+    down, across = (centres > top) & (centres < bottom), (centres > left) & (centres < right)
+    return down[:, :, None] & across[:, None, :]
+
+
 def _mixed(pixels: tf.Tensor, batch: Batch) -> Augmented:
     """Neighbouring rows are partners, so micro-batches of any even size have the same pairs."""
     rows, size = pixels.shape[:2]
     partners = [min(row ^ 1, rows - 1) for row in range(rows)]
     partner_labels = tf.gather(batch["label"], partners)
 
-    centres = tf.range(size, dtype=tf.float32) + 0.5
-    top, left, bottom, right = tf.split(batch["patch"], 4, 1)
-    down, across = (centres > top) & (centres < bottom), (centres > left) & (centres < right)
-    shares = tf.where(down[:, :, None] & across[:, None, :], 1.0, batch["blend"][:, None, None])
+    shares = tf.where(_inside(batch["patch"], size), 1.0, batch["blend"][:, None, None])
     shares = tf.where(partner_labels[:, None, None] >= 0, shares, 0.0)
     mixed = pixels + shares[..., None] * (tf.gather(pixels, partners) - pixels)
     # A label's share is counted from the pixels, so a patch cut off by the edge counts for less.

@@ -41,6 +41,8 @@ class Draw(enum.IntEnum):
     MIX_REST = 7
     MIX_PLACE = 8
     AUGMENT = 9
+    OPERATIONS = 10
+    ERASE = 11
 
 
 def seed_for(seed: int, draw: Draw, counter: tf.Tensor | int) -> tf.Tensor:
@@ -74,6 +76,30 @@ class Stream:
     rows: range
     first_step: int
     shuffle_buffer: int
+
+    def distinct(self, repeats: int) -> int:
+        """The images of a step. Row `r` is a copy of image `r % distinct`, far from the others."""
+        return -(-self.batch_size // repeats)
+
+    def sources(self, repeats: int) -> list[Stream]:
+        """The streams that, side by side, give this worker each of its images once."""
+        distinct, rows = self.distinct(repeats), len(self.rows)
+        first = self.rows.start % distinct if rows < distinct else 0
+        end = first + min(rows, distinct)
+        spans = filter(None, (range(first, min(end, distinct)), range(end - distinct)))
+        return [dataclasses.replace(self, batch_size=distinct, rows=span) for span in spans]
+
+    def source_of_rows(self, repeats: int) -> list[int]:
+        """Where among those images each of this worker's rows finds its own."""
+        images = [image for source in self.sources(repeats) for image in source.rows]
+        places = {image: place for place, image in enumerate(images)}
+        return [places[row % self.distinct(repeats)] for row in self.rows]
+
+
+def side_by_side(steps: list[tf.data.Dataset]) -> tf.data.Dataset:
+    if len(steps) == 1:
+        return steps[0]
+    return tf.data.Dataset.zip(*steps).map(lambda *parts: tf.concat(parts, 0))
 
 
 def file_order(split: FileSplit, stream: Stream) -> tf.data.Dataset:

@@ -38,3 +38,9 @@ def for_each_image(
 
     # One batch more than the threads need, to fill the gaps as another ends.
     return batches.map(whole_batch, -(-at_once // per_batch) + 1)
+
+
+def or_else(attempt: Callable[..., Any], arguments: tuple[Any, ...], otherwise: Any) -> Any:
+    """Only a dataset can catch an error inside a graph."""
+    result = tf.data.Dataset.from_tensors(arguments).map(attempt).ignore_errors()
+    return result.concatenate(tf.data.Dataset.from_tensors(otherwise)).take(1).get_single_element()

@@ -16,11 +16,11 @@ from trainer.datasets.formats.decoded import DecodedSplit
 from trainer.datasets.formats.tfrecords import RecordSplit
 from trainer.datasets.samples import Part
 from trainer.datasets.split import FileSplit, Split
-from trainer.pipeline import decoded_batches, order, reading, transforms
+from trainer.pipeline import decoded_batches, order, reading, repeats, transforms
 from trainer.pipeline.decoding import decode
 from trainer.pipeline.on_device import Batch
 from trainer.pipeline.order import Stream
-from trainer.pipeline.parallel import for_each_image, thread_count
+from trainer.pipeline.parallel import for_each_image, or_else, thread_count
 from trainer.pipeline.pixel_map import map_of
 from trainer.runtime import machine
 
@@ -78,12 +78,24 @@ class _EncodedReader(Reader):
     def training_batches(
         self, stream: Stream, options: Input, size: int, rows: int, resize_on: str
     ) -> tf.data.Dataset:
-        first_position, width = (
-            stream.first_step * stream.batch_size + stream.rows.start,
-            len(stream.rows),
-        )
-        shape = transforms.training_crop if resize_on == "device" else transforms.training_image
         load = self.loader(options.crop_boxes)
+        shaped = transforms.on_canvas if resize_on == "device" else transforms.at_final_size
+
+        def finish(crop: tf.Tensor, position: tf.Tensor) -> Batch:
+            return shaped(crop, position, stream.seed, size, options)
+
+        def blank() -> Batch:
+            crop, position = tf.TensorSpec([None, None, 3], tf.uint8), tf.TensorSpec([], tf.int64)
+            traced = tf.function(finish, autograph=False).get_concrete_function(crop, position)
+            return blank_rows(traced.structured_outputs | {"label": tf.TensorSpec([], tf.int32)})
+
+        if options.repeats > 1:
+            sources = stream.sources(options.repeats)
+            steps = order.side_by_side([self._training_items(s, len(s.rows)) for s in sources])
+            arguments = (stream, options, rows, self.threads(options))
+            return repeats.training_batches(steps, load, finish, blank(), *arguments)
+        first_position = stream.first_step * stream.batch_size + stream.rows.start
+        width = len(stream.rows)
 
         def placed(number: tf.Tensor, items: tf.Tensor) -> Batch:
             count = number * rows + tf.range(rows, dtype=tf.int64)
@@ -91,16 +103,15 @@ class _EncodedReader(Reader):
             return {"item": items, "position": position}
 
         def crop(sample: reading.Sample, position: tf.Tensor) -> Batch:
-            return shape(sample, position, stream.seed, size, options) | {"label": sample["label"]}
+            window = transforms.window_at(position, stream.seed, options, sample)
+            return finish(decode(sample["encoded"], window), position) | {"label": sample["label"]}
 
         def transform(one: Batch) -> Batch:
             loaded = load(one["item"]), one["position"]  # Failing to read is never skipped.
             if not options.skip_damaged:
                 return crop(*loaded)
             # A damaged image becomes padding, so that all the others keep their places.
-            cropped = tf.data.Dataset.from_tensors(loaded).map(crop).ignore_errors()
-            blank = tf.data.Dataset.from_tensors(blank_rows(cropped.element_spec))
-            return cropped.concatenate(blank).take(1).get_single_element()
+            return or_else(crop, loaded, blank())
 
         items = self._training_items(stream, rows).enumerate().map(placed)
         return for_each_image(items, transform, self.threads(options))

@@ -35,10 +35,10 @@ def _as_bytes(pixels: tf.Tensor, options: Input) -> tf.Tensor:
     return tf.cast(pixels, tf.uint8)
 
 
-def _random_crop(sample: Sample, position: tf.Tensor, seed: int, options: Input) -> tf.Tensor:
+def window_at(position: tf.Tensor, seed: int, options: Input, sample: Sample) -> ChooseWindow:
     """`position` counts images from the start of the run, over all workers."""
-    crop_seed, boxes = seed_for(seed, Draw.CROP, position), sample.get("boxes")
-    return decode(sample["encoded"], lambda shape: random_window(shape, crop_seed, options, boxes))
+    crop_seed = seed_for(seed, Draw.CROP, position)
+    return lambda shape: random_window(shape, crop_seed, options, sample.get("boxes"))
 
 
 def _is_flipped(position: tf.Tensor, seed: int, options: Input) -> tf.Tensor:
@@ -50,8 +50,14 @@ def _is_flipped(position: tf.Tensor, seed: int, options: Input) -> tf.Tensor:
 def training_image(
     sample: Sample, position: tf.Tensor, seed: int, size: int, options: Input
 ) -> Batch:
-    image = resize(_random_crop(sample, position, seed, options), size, options)
-    return {"image": flipped(image, _is_flipped(position, seed, options))}
+    crop = decode(sample["encoded"], window_at(position, seed, options, sample))
+    return at_final_size(crop, position, seed, size, options)
+
+
+def at_final_size(
+    crop: tf.Tensor, position: tf.Tensor, seed: int, size: int, options: Input
+) -> Batch:
+    return {"image": flipped(resize(crop, size, options), _is_flipped(position, seed, options))}
 
 
 def flipped(image: tf.Tensor, flip: tf.Tensor) -> tf.Tensor:
@@ -77,11 +83,16 @@ def centres(size: int, *images: int) -> tf.Tensor:
 def training_crop(
     sample: Sample, position: tf.Tensor, seed: int, size: int, options: Input
 ) -> Batch:
+    crop = decode(sample["encoded"], window_at(position, seed, options, sample))
+    return on_canvas(crop, position, seed, size, options)
+
+
+def on_canvas(crop: tf.Tensor, position: tf.Tensor, seed: int, size: int, options: Input) -> Batch:
     """The crop in the corner of a canvas, for the device to resize and flip.
 
     A crop too large for the canvas is resized here, and the device then leaves it as it is.
     """
-    side, crop = canvas_side(options), _random_crop(sample, position, seed, options)
+    side = canvas_side(options)
     fits = tf.reduce_max(tf.shape(crop)) <= side
     crop = tf.cond(fits, lambda: crop, lambda: resize(crop, size, options))
     height, width, _ = tf.unstack(tf.shape(crop))

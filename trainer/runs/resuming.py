@@ -16,14 +16,26 @@ from trainer.runs.checkpoints import Checkpoints
 from trainer.runs.recorder import stored_summary
 from trainer.runtime.peers import Peers
 from trainer.storage import lock
+from trainer.storage.shipped import GIN_DIR
 
 log = logging.getLogger(__name__)
 
 _SECONDS_FOR_A_FILE_TO_SHOW = 5
+_EARLIER_VALUES = {("recipes/fast.gin", "Input.resize_method"): "bilinear"}
 _MISREAD = (
     "If the files have not changed, the release that began this run read their labels wrongly, and "
     "its result cannot be trusted. "
 )
+
+
+def as_it_began(config: Config, stored: RunDescription | None) -> Config:
+    """A run keeps the value that a shipped recipe had when it began."""
+    for (file, key), earlier in _EARLIER_VALUES.items():
+        is_from_file = config.origins.get(key, "").startswith(f"{GIN_DIR / file}, ")
+        if stored and is_from_file and stored.settings.get(key) == earlier:
+            log.info("Keeping %s = %r, with which this run of %s began.", key, earlier, file)
+            config = config.updated({key: earlier})
+    return config
 
 
 def check_same_run(folder: RunFolder, config: Config, data: DataDescription) -> bool:

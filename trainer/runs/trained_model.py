@@ -134,7 +134,7 @@ def locate(config: Config) -> TrainedModel:
             )
     trained = Config().updated(stored | _OF_TRAINING_ALONE)
     size = chosen.get("Input.image_size", trained.input.image_size)
-    if trained.model.is_resnet and size != trained.input.image_size:
+    if trained.model.takes_any_size and size != trained.input.image_size:
         # So that the result is labelled, with the plain one beside it.
         chosen = {"Input.eval_image_size": chosen.pop("Input.image_size")} | chosen
     config = trained.updated(chosen | _OF_TRAINING_ALONE)

@@ -57,7 +57,11 @@ def check_cluster(runtime: Runtime, cluster: Cluster) -> None:
 
 
 def choose(
-    runtime: Runtime, hardware: Hardware, cluster: Cluster, cross_replica_batch_norm: bool = False
+    runtime: Runtime,
+    hardware: Hardware,
+    cluster: Cluster,
+    cross_replica_batch_norm: bool = False,
+    augments: bool = False,
 ) -> Choices:
     check_cluster(runtime, cluster)
     devices = _device_count(runtime, hardware, cluster)
@@ -96,7 +100,9 @@ def choose(
         )
     resize_on = runtime.resize_on
     if resize_on == "auto":
-        resize_on = "device" if hardware.kind != "cpu" and xla else "host"
+        # Augmentation follows the resize, and is mostly gathers, at which a TPU is slow.
+        suits = hardware.kind == "gpu" or (hardware.kind == "tpu" and not augments)
+        resize_on = "device" if suits and xla else "host"
     resize_by = runtime.resize_by
     if resize_by == "auto":
         # On a GPU, XLA fuses the gathers into one small kernel. A TPU gathers slowly.

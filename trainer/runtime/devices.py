@@ -28,7 +28,11 @@ class Devices:
     """Must be created before anything else runs a TensorFlow operation."""
 
     def __init__(
-        self, runtime: Runtime, cluster: Cluster, cross_replica_batch_norm: bool = False
+        self,
+        runtime: Runtime,
+        cluster: Cluster,
+        cross_replica_batch_norm: bool = False,
+        augments: bool = False,
     ) -> None:
         if process.is_ours():
             quiet = os.getenv("TF_CPP_MIN_LOG_LEVEL") == "3"
@@ -37,7 +41,7 @@ class Devices:
         self._runtime = runtime
         self._tpu = Tpu(runtime) if runtime.device == "auto" and Tpu.is_present(runtime) else None
         self.hardware = self._tpu.hardware if self._tpu else gpus_or_cpu(runtime)
-        self.choices = choose(runtime, self.hardware, cluster, cross_replica_batch_norm)
+        self.choices = choose(runtime, self.hardware, cluster, cross_replica_batch_norm, augments)
         if runtime.gpu_threads:
             # So that launching kernels never queues behind decoding.
             os.environ["TF_GPU_THREAD_MODE"] = "gpu_private"
@@ -46,6 +50,11 @@ class Devices:
             process.load_nccl()
         if not self._tpu:
             self._expose(self.choices.local_devices)
+
+    @classmethod
+    def of(cls, config: Config, cluster: Cluster) -> Devices:
+        needs = config.model.cross_replica_batch_norm, config.input.has_operations
+        return cls(config.runtime, cluster, *needs)
 
     @functools.cached_property
     def strategy(self) -> Any:
@@ -146,7 +155,7 @@ class Devices:
 
 def open_devices(config: Config, peers: Peers) -> Devices:
     """Together with the other workers."""
-    devices = Devices(config.runtime, peers.cluster, config.model.cross_replica_batch_norm)
+    devices = Devices.of(config, peers.cluster)
     if devices.choices.strategy == "multi_worker_mirrored":
         # Before any other operation, which would start TensorFlow without its cluster.
         devices.strategy  # noqa: B018

@@ -25,7 +25,14 @@ def noise(
     config: Config, devices: Devices, replica_batch: int, image_size: int, decoded: bool = False
 ) -> Any:
     """Batches that a compiled loop cannot tell from real ones."""
-    arguments = (config.input, image_size, replica_batch, devices.choices.resize_on, decoded)
+    arguments = (
+        config.input,
+        image_size,
+        replica_batch,
+        devices.choices.resize_on,
+        decoded,
+        config.model.drops_by_image,
+    )
     return iter(batches.distribute(devices.strategy, lambda *_: batches.noise_batches(*arguments)))
 
 
@@ -99,10 +106,9 @@ class Feed:
     def _find_fault(self, first_step: int, steps: int) -> str | None:
         # The devices' buffers run a few batches ahead of the step.
         faults = (
-            diagnosis.fault_in_training(
-                self._split, self._stream(rows, first_step), steps + 4, self._skips
-            )
+            diagnosis.fault_in_training(self._split, source, steps + 4, self._skips)
             for rows in self._rows
+            for source in self._stream(rows, first_step).sources(self._config.input.repeats)
         )
         return next(filter(None, faults), None)
 
@@ -112,4 +118,7 @@ class Feed:
 
     def _batches(self, stream: Stream, size: int, batch: int) -> tf.data.Dataset:
         options, resize_on = self._config.input, self._devices.choices.resize_on
-        return batches.training_batches(self._split, stream, options, size, batch, resize_on)
+        seeded = self._config.model.drops_by_image
+        return batches.training_batches(
+            self._split, stream, options, size, batch, resize_on, seeded
+        )

@@ -26,11 +26,14 @@ def training_losses(
 
     _, partners, shares = mixed
     shares = shares if shares is None else tf.where(labels >= 0, shares, 0.0)
-    if callable(recipe.loss):
-        targets = mix(lambda one: _targets(tf.maximum(one, 0), logits, recipe.label_smoothing))
-        losses = tf.where(labels >= 0, tf.cast(recipe.loss(logits, targets), tf.float32), 0.0)
-    else:  # It is linear in the targets, so the losses can be mixed in their place.
+    if recipe.loss == "cross_entropy":  # It is linear in the targets, so its losses can be mixed.
         losses = mix(lambda one: cross_entropy(logits, one, recipe.label_smoothing))
+    else:
+        targets = mix(lambda one: _targets(tf.maximum(one, 0), logits, recipe.label_smoothing))
+        if recipe.target_threshold is not None:
+            targets = tf.cast(targets > recipe.target_threshold, tf.float32)
+        loss = recipe.loss if callable(recipe.loss) else _binary_cross_entropy
+        losses = tf.where(labels >= 0, tf.cast(loss(logits, targets), tf.float32), 0.0)
     return losses, labels if shares is None else tf.where(shares > 0.5, partners, labels)
 
 
@@ -42,6 +45,10 @@ def _targets(labels: tf.Tensor, logits: tf.Tensor, smoothing: float) -> tf.Tenso
 def cross_entropy(logits: tf.Tensor, labels: tf.Tensor, smoothing: float = 0) -> tf.Tensor:
     targets = _targets(labels, logits, smoothing)
     return tf.where(labels >= 0, -tf.reduce_sum(targets * tf.nn.log_softmax(logits), -1), 0.0)
+
+
+def _binary_cross_entropy(logits: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
+    return tf.reduce_mean(tf.nn.sigmoid_cross_entropy_with_logits(targets, logits), -1)
 
 
 def rank_of(logits: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:

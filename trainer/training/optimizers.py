@@ -7,6 +7,7 @@ Model Garden's LARS adds the decay before taking the gradient's norm; MLPerf's, 
 
 from __future__ import annotations
 
+import math
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from trainer.errors import UsageError, users_code
@@ -24,6 +25,8 @@ class Optimizer:
 
     slots: ClassVar[tuple[str, ...]] = ()
     """Each is a tensor for every weight, of its shape, which starts at zero and is checkpointed."""
+    clip_norm: ClassVar[float | None] = None
+    """What `Recipe.clip_norm = 'auto'` means."""
 
     def __init__(self, recipe: Recipe) -> None:
         self.recipe = recipe
@@ -116,7 +119,56 @@ class Lars(Sgd):
         return decayed * (rate * trust), tf.ones_like(rate)
 
 
-OPTIMIZERS: dict[str, type[Optimizer]] = {"sgd": Sgd, "lars": Lars}
+class AdamW(Optimizer):
+    """The decay is multiplied by the rate, and stays out of the moments."""
+
+    slots = ("momentum", "second_moment")
+    _EPSILON = 1e-8
+
+    def update(
+        self,
+        weight: Tensor,
+        gradient: Tensor,
+        state: dict[str, Tensor],
+        rate: Tensor,
+        decay: float,
+        step: Tensor,
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        import tensorflow as tf
+
+        def corrected(moment: Tensor, beta: float) -> Tensor:
+            # 1 - beta ** step would keep only four digits of the first steps' 0.001.
+            return moment / -tf.math.expm1(step * math.log(beta)) if beta else moment
+
+        (beta_1, beta_2), epsilon = self.recipe.adam_betas, self.recipe.adam_epsilon
+        first = beta_1 * state["momentum"] + (1 - beta_1) * gradient
+        second = beta_2 * state["second_moment"] + (1 - beta_2) * tf.square(gradient)
+        root = tf.sqrt(corrected(second, beta_2))
+        root += self._EPSILON if epsilon == "auto" else epsilon
+        direction = corrected(first, beta_1) / root + decay * weight
+        weight -= rate * self._trust(weight, direction) * direction
+        return weight, {"momentum": first, "second_moment": second}
+
+    def _trust(self, weight: Tensor, direction: Tensor) -> Tensor | float:
+        return 1.0
+
+
+class Lamb(AdamW):
+    """timm's: each kernel moves by the rate times its own norm."""
+
+    clip_norm = 1.0
+    _EPSILON = 1e-6
+
+    def _trust(self, weight: Tensor, direction: Tensor) -> Tensor | float:
+        import tensorflow as tf
+
+        if weight.shape.rank <= 1:
+            return 1.0
+        of_weight, of_direction = tf.norm(weight), tf.norm(direction)
+        return tf.where((of_weight > 0) & (of_direction > 0), of_weight / of_direction, 1.0)
+
+
+OPTIMIZERS: dict[str, type[Optimizer]] = {"sgd": Sgd, "lars": Lars, "adamw": AdamW, "lamb": Lamb}
 
 
 def optimizer_of(recipe: Recipe) -> Optimizer:

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 _MEMORY_PER_ACTIVATION = {True: 2.3, False: 3.2}
 _COPIES_OF_A_WEIGHT = 4  # Itself, its gradient, an accumulator and a packed gradient.
 _USABLE_MEMORY = 0.9
+_HIGH_FOR_ADAM = 0.05
 
 
 @dataclasses.dataclass(frozen=True)
@@ -144,7 +145,7 @@ class Plan:
         model = self.config.model
         if model.builder:
             return repr(described(model.builder))
-        return f"{model.name} {model.version}" if model.name.startswith("resnet") else model.name
+        return f"{model.name} {model.version}" if model.is_resnet else model.name
 
     @property
     def notes(self) -> list[str]:
@@ -161,6 +162,16 @@ class Plan:
             notes.append(
                 f"Images are mixed in pairs, so one of each {self.layout.replica_batch} "
                 "stays unmixed. Choose a Recipe.batch_size that makes the micro-batches even."
+            )
+        if self.layout.replica_batch > -(-recipe.batch_size // options.repeats):
+            notes.append(
+                f"A step has fewer micro-batches than Input.repeats = {options.repeats}, so batch "
+                "norm sees copies of an image together."
+            )
+        if recipe.optimizer in ("adamw", "lamb") and self.timeline.peak_rate > _HIGH_FOR_ADAM:
+            notes.append(
+                f"A peak rate of {self.timeline.peak_rate:g} is far above what {recipe.optimizer} "
+                "takes. Try Recipe.learning_rate = 1e-3 with Recipe.scale_learning_rate = False."
             )
         if recipe.warmup_epochs > recipe.epochs:
             notes.append(
@@ -210,6 +221,19 @@ class Plan:
             "a smaller `prepare --short_side` takes less"
         )
 
+    @property
+    def _augmentation(self) -> str:
+        options, policy = self.config.input, self.config.input.augment
+        parts = {
+            str(described(policy) if callable(policy) else policy): policy,
+            "colour jitter": any(options.color_jitter),
+            "erasing": options.erase_probability,
+            "MixUp": options.mixup_alpha,
+            "CutMix": options.cutmix_alpha,
+            f"{options.repeats} repeats": options.repeats > 1,
+        }
+        return ", ".join(words for words, used in parts.items() if used)
+
     def rows(self) -> list[tuple[str, str]]:
         config, choices, layout, data = self.config, self.choices, self.layout, self.data
         recipe, timeline = config.recipe, self.timeline
@@ -235,7 +259,9 @@ class Plan:
         if self.batch_norm_images != layout.replica_batch:
             batch_norm = f"(micro-batch); batch norm sees {self.batch_norm_images:,}"
         optimizer = (
-            described(recipe.optimizer) if callable(recipe.optimizer) else recipe.optimizer.upper()
+            described(recipe.optimizer)
+            if callable(recipe.optimizer)
+            else recipe.optimizer.upper().replace("ADAMW", "AdamW")
         )
         rows = {
             "Devices": devices,
@@ -246,6 +272,7 @@ class Plan:
             + (f", from {config.model.weights} with a new head" if config.model.weights else ""),
             "Images": ", ".join(sizes)
             + chosen("resize_on", f"; resized on the {choices.resize_on}"),
+            **({"Augmentation": self._augmentation} if self._augmentation else {}),
             "Data": f"{data.train_images:,} training and {data.validation_images:,} validation "
             f"images in {len(data.classes):,} classes ({data.form})",
             "Classes": some_of(map(readable_name, data.classes), 6)

@@ -70,7 +70,7 @@ def for_training(
             stored = RunDescription.read_if_present(RunFolder(config.run.model_dir).description)
         if not stored:  # Before the folder is made, and before waiting for the other workers.
             find_data(config.input, config.runtime)
-        config, start_from = trained_model.starting_point(config)
+        config, start_from = trained_model.starting_point(resuming.as_it_began(config, stored))
         if not (config.run.model_dir or dry_run):
             raise UsageError("No run folder was named. Pass --model_dir, or bind Run.model_dir.")
         folder, cache, same_run = RunFolder(config.run.model_dir or ""), IndexCache(), False

@@ -16,6 +16,7 @@ def learning_rate(timeline: Timeline, step: tf.Tensor | int) -> tf.Tensor:
     warm_up = 1.0
     if warm > timeline.origin:
         warm_up = tf.minimum((now - timeline.origin) / (warm - timeline.origin), 1.0)
+        warm_up += recipe.warmup_start * (1 - warm_up)
 
     if recipe.schedule == "step":
         rate = tf.constant(peak, tf.float32)
@@ -31,5 +32,5 @@ def learning_rate(timeline: Timeline, step: tf.Tensor | int) -> tf.Tensor:
         "linear": 1 - done,
         "polynomial": (1 - done) ** recipe.polynomial_power,
     }[recipe.schedule]
-    final = recipe.final_learning_rate * recipe.batch_size / 256
+    final = recipe.scaled_rate(recipe.final_learning_rate)
     return warm_up * (final + (peak - final) * left)

@@ -143,7 +143,7 @@ class TrainStep:
 
         mixed = augment(batch, options, self._devices.choices.resize_by)
         images = normalise(mixed.pixels, options)
-        with tf.GradientTape() as tape, dropout_seeded_by(seed):
+        with tf.GradientTape() as tape, dropout_seeded_by(seed, batch.get("seed")):
             logits = tf.cast(forward(state.model, images, training=True), tf.float32)
             losses, labels = training_losses(self._config.recipe, logits, batch["label"], mixed)
             penalties = [tf.cast(penalty, tf.float32) for penalty in state.model.losses]

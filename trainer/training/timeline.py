@@ -46,7 +46,7 @@ class Timeline:
 
     @property
     def peak_rate(self) -> float:
-        return self.recipe.learning_rate * self.recipe.batch_size / 256
+        return self.recipe.scaled_rate(self.recipe.learning_rate)
 
     @property
     def decay_epochs(self) -> list[float]:

@@ -68,8 +68,7 @@ def train(
 def describe(job: Job) -> dict[str, Any]:
     from trainer.runtime.devices import Devices
 
-    config = job.config
-    devices = Devices(config.runtime, job.peers.cluster, config.model.cross_replica_batch_norm)
+    devices = Devices.of(job.config, job.peers.cluster)
     return {"format_version": Summary.VERSION, "status": "dry_run", **_plan(job, devices).to_json()}
 
 

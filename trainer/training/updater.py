@@ -14,6 +14,8 @@ from trainer.training.variables import get, put_if, zeros_like
 class Updater:
     def __init__(self, recipe: Recipe, model: keras.Model) -> None:
         self._optimizer = optimizer_of(recipe)
+        clip_norm = recipe.clip_norm
+        self._clip_norm = self._optimizer.clip_norm if clip_norm == "auto" else clip_norm
         self.weights = model.trainable_variables
         self.slots = [{name: zeros_like(w) for name in self._optimizer.slots} for w in self.weights]
         """For each weight, by name."""
@@ -38,6 +40,8 @@ class Updater:
     ) -> None:
         """If `enabled` is false nothing changes. A branch would make a GPU wait for the host."""
         step = tf.cast(step, tf.float32)
+        if self._clip_norm:
+            gradients, _ = tf.clip_by_global_norm(gradients, self._clip_norm)
         for weight, gradient, slots, decay in zip(
             self.weights, gradients, self.slots, self._decays, strict=True
         ):

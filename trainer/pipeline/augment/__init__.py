@@ -1,0 +1,1 @@
+"""RandAugment, TrivialAugment, colour jitter and erasing: the choices, and the pixels."""
