@@ -64,7 +64,7 @@ def in_ours(images: np.ndarray, op: Op, amount: float) -> np.ndarray:
 
 @tf.function(jit_compile=True, autograph=False)
 def _compiled(op: Op, *batch: tf.Tensor) -> tf.Tensor:
-    return apply(Program([frozenset([op])], FILL), *batch)
+    return apply(Program((frozenset([op]),), FILL), *batch)
 
 
 def differences(photos: list[Image.Image], op: Op) -> np.ndarray:

@@ -25,8 +25,10 @@ def exaflops(recipe: str, epochs: str) -> float:
     )
     footprints = footprints_of(config, 1000, training_sizes(config.input))
     stages = Timeline.of(config.recipe, IMAGENET_IMAGES["train"]).stages(config.input)
-    forward = sum(footprints[stage.image_size].forward_flops * len(stage.steps) for stage in stages)
-    return 3 * forward * config.recipe.batch_size / 1e18
+    per_row = sum(
+        footprints[stage.image_size].training_flops * len(stage.steps) for stage in stages
+    )
+    return per_row * config.recipe.batch_size / 1e18
 
 
 if __name__ == "__main__":

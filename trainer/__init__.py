@@ -80,12 +80,14 @@ def predict(config: Config, files: _Path | Iterable[_Path], top: int = 5) -> dic
         return predict(config, [os.fspath(path) for path in paths], top, Monitor())
 
 
-def export(config: Config, output: _Path) -> dict[str, Any]:
-    """Writes the trained model to a new folder."""
+def export(config: Config, output: _Path, formats: str | Iterable[str] = ()) -> dict[str, Any]:
+    """Writes the trained model to a new folder, in the formats that `--format` takes."""
     from trainer.inference.export import export
 
     with _callers_random_state_kept():
-        return export(config, os.fspath(output))
+        return export(
+            config, os.fspath(output), [formats] if isinstance(formats, str) else list(formats)
+        )
 
 
 def load_model(config: Config) -> Any:

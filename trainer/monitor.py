@@ -28,6 +28,10 @@ def format_dollars(amount: float) -> str:
     return f"${amount:.2g}" if 1e-4 <= amount < 0.01 else f"${amount:,.2f}"
 
 
+def counted(count: float, noun: str) -> str:
+    return f"{count:,.6g} {noun}{'' if count == 1 else 's'}"
+
+
 def format_bytes(size: float) -> str:
     return f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:,.1f} MB"
 

@@ -27,8 +27,7 @@ import tf_keras as keras  # noqa: E402
 from trainer.models.footprint import footprint_of  # noqa: E402
 from trainer.pipeline import batches, on_device  # noqa: E402
 from trainer.runtime.devices import Devices  # noqa: E402
-from trainer.training import losses  # noqa: E402
-from trainer.training.evaluator import logits_of  # noqa: E402
+from trainer.training.evaluator import logits_of, scores_of  # noqa: E402
 from trainer.training.plan import BatchLayout, fitting  # noqa: E402
 from trainer.training.state import TrainState  # noqa: E402
 from trainer.training.step import TrainStep  # noqa: E402
@@ -118,8 +117,7 @@ def ours(request: Request, config: Config, devices: Devices) -> list[dict]:
         model = TrainState(config, devices, CLASSES).final_model
 
         def score(images: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
-            logits = logits_of(model, images, options)
-            return losses.score_sums(logits, labels, losses.cross_entropy(logits, labels))
+            return scores_of(logits_of(model, images, options), labels)
 
         images = tf.zeros([request.images, options.eval_size, options.eval_size, 3], tf.uint8)
         return [program(score, images, tf.range(request.images))]

@@ -14,7 +14,7 @@ from timm.scheduler import create_scheduler_v2
 from timm.utils import random_seed
 from torchvision import datasets
 
-EPOCHS, BATCH = 12, 100
+EPOCHS, BATCH = 8, 100
 
 
 class Validation(torch.utils.data.Dataset):
@@ -41,8 +41,8 @@ def loader(dataset: torch.utils.data.Dataset, size: int, **options: object):
 
 def train(root: Path) -> float:
     photos = datasets.ImageFolder(root / "train")
-    batches = loader(photos, 48, is_training=True, auto_augment="rand-m6-mstd0.5-inc1")
-    held = loader(Validation(root / "val", photos.class_to_idx), 64, crop_pct=0.95)
+    batches = loader(photos, 24, is_training=True, auto_augment="rand-m6-mstd0.5-inc1")
+    held = loader(Validation(root / "val", photos.class_to_idx), 32, crop_pct=0.95)
     classes = len(photos.classes)
     mix = Mixup(mixup_alpha=0.1, cutmix_alpha=1, label_smoothing=0, num_classes=classes)
     model = timm.create_model("resnet18", num_classes=classes).to(memory_format=torch.channels_last)

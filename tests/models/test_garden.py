@@ -86,7 +86,9 @@ def test_it_trains_evaluates_and_exports(folders, tmp_path, name):
     file = next(folders.glob("val/*/*"))
     served = tf.saved_model.load(tmp_path / "exported")(tf.constant([file.read_bytes()]))
     [predicted] = trainer.predict(config, [str(file)])["predictions"]
-    assert predicted["top"][0]["probability"] == pytest.approx(served["scores"][0, 0], abs=1e-5)
+    assert predicted["top"][0]["probability"] == pytest.approx(
+        float(served["scores"][0, 0]), abs=1e-5
+    )
 
 
 def test_model_garden_is_imported_only_for_its_own_networks():

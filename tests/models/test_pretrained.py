@@ -129,7 +129,10 @@ def test_only_a_name_goes_to_hugging_face_and_only_for_safetensors(tmp_path, ten
         pretrained.load("timm/old")
     save_file(tensors, tmp_path / "model.safetensors")
     assert pretrained.load("timm/resnet18.a1_in1k").name == "resnet18"
-    assert asked[-1] == ("timm/resnet18.a1_in1k", ["model.safetensors", "config.json"])
+    assert asked[-1] == (
+        "timm/resnet18.a1_in1k",
+        ["model.safetensors", "config.json", "preprocessor_config.json"],
+    )
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from trainer.cli.main import main
+from trainer.report.content import Column, Table
 
 STORED_RUN = Path(__file__).parents[1] / "training/stored_run_v1/run"
 
@@ -137,7 +138,7 @@ def test_names_stay_text_and_the_page_stands_alone(tmp_path, processes):
     assert name in texts and "<img src=x>" in texts
     assert not {"script", "link", "a"} & {tag for tag, _ in tags}
     sources = [attributes["src"] for tag, attributes in tags if tag == "img"]
-    assert len(sources) == 4 and all(source.startswith("data:image/svg") for source in sources)
+    assert len(sources) == 5 and all(source.startswith("data:image/svg") for source in sources)
     markdown = (tmp_path / "out/report.md").read_text()
     assert r"=1+1 &lt;script&gt;\|\*x\* \[a\](b) \$\\frac\$" in markdown
     for path in (tmp_path / "out").glob("*.csv"):
@@ -180,3 +181,64 @@ def test_unlike_cells_are_not_compared(report, tmp_path):
     assert column(report(tmp_path / "a.json", other)["by_devices"], "efficiency") == [1, 4]
     other.write_text(other.read_text().replace('"cpu_cores": 32', '"cpu_cores": 96'))
     assert "by_devices" not in report(tmp_path / "a.json", other)
+
+
+def edit(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def test_seeds_are_pooled_and_only_imagenet_has_a_target_of_its_own(report, tmp_path):
+    folders = []
+    for name, seed, rate, top_1 in (
+        ("a", 0, 1, 0.7),
+        ("b", 1, 1, 0.76),
+        ("c", 2, 1, 0.79),
+        ("d", 3, 2, 0.1),
+    ):
+        folders.append(
+            run_folder(
+                tmp_path / name, [0.8, top_1], **{"Recipe.seed": seed, "Recipe.learning_rate": rate}
+            )
+        )
+        edit(
+            tmp_path / name / "summary.json",
+            status="completed",
+            top_1=top_1,
+            best_top_1=0.8,
+            notes=["Run `prepare`."],
+        )
+    tables = report(*folders)
+    [pooled] = tables["seeds"]
+    assert (pooled["runs"], pooled["mean_top_1"]) == ("a, b, c", pytest.approx(0.75))
+    assert pooled["stdev_top_1"] == pytest.approx(0.0021**0.5)
+    page = (tmp_path / "out/report.html").read_text()
+    assert "to_target" not in tables
+    assert not any(text in page for text in ("75.7", "`", "op-5"))
+    assert all(text in page for text in ("Best top-1", "Last top-1", 'alt="Validation loss"'))
+
+    data = json.loads((folders[0] / "run.json").read_text())["data"]
+    edit(
+        folders[0] / "run.json",
+        data=data | {"classes": list(map(str, range(1000))), "train_images": 1_281_167},
+    )
+    assert [(row["run"], row["epoch"]) for row in report(*folders)["to_target"]] == [("a", 1)]
+
+
+def test_each_timed_model_is_projected_or_the_report_says_why_not(report, tmp_path):
+    file = benchmark_file(tmp_path / "b.json", cell(1000, model="@my.net") | {"image_size": 64})
+    edit(file, hardware={"devices": {"kind": "cpu"}, "cpu_cores": 1, "cpu": "X"})
+    tables = report(file)
+    [row] = tables["projection"]
+    assert (row["model"], row["image_size"], round(row["hours"])) == ("@my.net", 64, 32)
+    assert tables["sources"][0]["machine"] == "1 core of X"
+    assert "projection" not in report(file, "--gin_file", "recipes/rsb_a2.gin")
+    assert "since it timed @my.net at 64 px" in (tmp_path / "out/report.html").read_text()
+
+
+@pytest.mark.parametrize(
+    ("hours", "text"), [(8.4e-05, "0.000084"), (0.031, "0.031"), (1234.5, "1,234.50")]
+)
+def test_small_amounts_keep_two_digits_without_an_exponent(hours, text):
+    assert Table("", "", [Column("hours", "", "{:,.2f}")], [{"hours": hours}]).shown()[1] == [
+        [text]
+    ]

@@ -42,9 +42,10 @@ def forward(weights, colours):
     return inputs, hidden, exponentials / exponentials.sum(1, keepdims=True)
 
 
-def gradients(weights):
+def gradients(weights, image_weights=1):
     inputs, hidden, probabilities = forward(weights, COLOURS)
     at_logits = (probabilities - (np.eye(3)[LABELS] * (1 - SMOOTHING) + SMOOTHING / 3)) / 8
+    at_logits *= image_weights
     at_hidden = at_logits @ weights[2].T * (1 - hidden**2)
     return [inputs.T @ at_hidden, at_hidden.sum(0), hidden.T @ at_logits, at_logits.sum(0)]
 

@@ -167,14 +167,9 @@ def test_names_stay_text_in_the_terminal(tmp_path, capsys):
 
 
 def test_lost_output_stops_nothing_and_a_hangup_saves(folders, tmp_path):
-    command = [
-        sys.executable,
-        "-m",
-        "trainer",
-        "train",
-        "--json",
-        *flags(runs.bindings(folders, tmp_path, ENDLESS)),
-    ]
+    # The tests themselves may be running under nohup.
+    command = ["env", "--default-signal=HUP", sys.executable, "-m", "trainer", "train", "--json"]
+    command += flags(runs.bindings(folders, tmp_path, ENDLESS))
     job = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, cwd=ROOT)
     try:
         next(line for line in job.stdout if line.startswith(b"Epoch 1/"))

@@ -203,7 +203,7 @@ def test_a_recipes_loss_curve_is_the_stored_one(shards, tmp_path, name):
         "Run.model_dir": tmp_path,
     }
     trainer.train(trainer.load_config([f"recipes/{name}.gin"], small))
-    curve = [round(loss, 5) for _, loss in runs.curves(tmp_path, "train")["loss"]]
+    curve = [round(loss, 5) for _, loss in runs.curves(tmp_path, "train")["by_step/loss"]]
     stored = runs.read_json(CURVES)
     if os.getenv("RECORD_CURVES"):
         lines = (

@@ -7,6 +7,7 @@ from typing import Any
 
 from trainer.config import Config
 from trainer.config.sections import AXES
+from trainer.config.user_code import described
 from trainer.records.benchmark import Cell
 
 _SETTINGS_OF_UPDATE: dict[str, dict[str, str]] = {
@@ -30,7 +31,9 @@ def expand(config: Config) -> list[Cell]:
     if config.input.data_dir is None:
         data = ["synthetic"] if is_sweep(config) else ["synthetic", "input_only"]
     defaults: dict[str, Any] = {
-        "model": [config.model.name],
+        "model": [
+            repr(described(config.model.builder)) if config.model.builder else config.model.name
+        ],
         "batch_size": ["auto"],
         "precision": [config.runtime.precision],
         "devices": ["auto"],
@@ -53,7 +56,7 @@ def expand(config: Config) -> list[Cell]:
 def configure(config: Config, cell: Cell, workers: int) -> Config:
     """Everything but the batch size, which waits for the devices to be known."""
     settings: dict[str, Any] = {
-        "Model.name": cell.model,
+        **({} if cell.model.startswith("@") else {"Model.name": cell.model, "Model.builder": None}),
         "Runtime.precision": cell.precision,
         "Input.threads": cell.input_threads,
         **{f"Runtime.{name}": value for name, value in _SETTINGS_OF_UPDATE[cell.update].items()},

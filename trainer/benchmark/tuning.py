@@ -15,9 +15,9 @@ from trainer.benchmark import cells, sweep
 from trainer.benchmark.runner import Task, run_cell
 from trainer.config import Benchmark, Config
 from trainer.errors import TrainerError, UsageError
-from trainer.models import pretrained
 from trainer.monitor import Monitor
 from trainer.records.benchmark import Method, Result
+from trainer.runs import trained_model
 from trainer.runtime import machine
 from trainer.runtime.cluster import read_cluster
 from trainer.runtime.peers import Peers
@@ -156,7 +156,7 @@ class Search:
 
 
 def tune(config: Config, output: str, minutes: float, monitor: Monitor) -> dict[str, Any]:
-    config = pretrained.model_of(config)
+    config = trained_model.for_timing(config)
     [cell] = cells.expand(dataclasses.replace(config, benchmark=Benchmark(data=("real",))))
     sweep.check_data(config, [cell], monitor)
     output = storage.absolute(output)

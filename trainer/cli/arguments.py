@@ -18,6 +18,11 @@ SETTING_OF_FLAG = {
     "weights": "Model.weights",
     "per_class": "Run.per_class_file",
     "predictions": "Run.predictions_file",
+    "confusion": "Run.confusion_file",
+    "mistakes": "Run.mistakes_file",
+    "subset_outputs": "Run.subset_outputs",
+    "embeddings": "Run.embeddings_file",
+    "keep_head": "Model.keep_head",
     "allow_changes": "Run.allow_changes",
     "checkpoint": "Run.checkpoint",
     "holdout_fraction": "Input.holdout_fraction",
@@ -70,8 +75,8 @@ def _holdout(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _skip_damaged(parser: argparse.ArgumentParser, what: str) -> None:
-    parser.add_argument("--skip_damaged", action="store_const", const=True, help=what)
+def _switch(parser: argparse.ArgumentParser, name: str, what: str) -> None:
+    parser.add_argument(f"--{name}", action="store_const", const=True, help=what)
 
 
 def _at_least(lowest: int) -> Callable[[str], int]:
@@ -105,7 +110,7 @@ def _accuracy(text: str) -> float:
 
 
 def _weights(parser: argparse.ArgumentParser, purpose: str) -> None:
-    kinds = "a torchvision or timm ResNet, as a safetensors file or a Hugging Face name"
+    kinds = "a run folder, or a ResNet's Hugging Face name or safetensors file"
     parser.add_argument("--weights", metavar="FILE_OR_NAME", help=f"{purpose}: {kinds}")
 
 
@@ -118,27 +123,32 @@ def _trained_model(parser: argparse.ArgumentParser) -> None:
 
 
 def _train(parser: argparse.ArgumentParser) -> None:
-    """Train a model, or continue the run in --model_dir."""
+    """Train a model, or with --model_dir alone continue that run under its own settings."""
     _paths(parser, "data_dir", "model_dir")
     _weights(parser, "fine-tune this, with a new head")
+    _switch(parser, "keep_head", "keep the head of --weights, whose classes must be the data's")
     _gin(parser)
     _holdout(parser)
-    _skip_damaged(parser, "count and pass over training images that cannot be decoded")
+    _switch(parser, "skip_damaged", "count and pass over training images that cannot be decoded")
     parser.add_argument("--dry_run", action="store_true", help="print the plan and stop")
-    parser.add_argument(
-        "--allow_changes",
-        action="store_const",
-        const=True,
-        help="continue a run although its recipe or data has changed",
-    )
+    _switch(parser, "allow_changes", "continue a run although its recipe or data has changed")
 
 
 def _evaluate(parser: argparse.ArgumentParser) -> None:
     """Score a model on every validation image."""
     _paths(parser, "data_dir")
     _trained_model(parser)
-    parser.add_argument("--per_class", metavar="FILE.csv", help="write each class's accuracy")
+    parser.add_argument(
+        "--per_class", metavar="FILE.csv", help="write each class's accuracy, precision and F1"
+    )
     parser.add_argument("--predictions", metavar="FILE.csv", help="write each image's prediction")
+    parser.add_argument(
+        "--confusion", metavar="FILE.csv", help="write the confusion matrix, and FILE.png"
+    )
+    parser.add_argument("--mistakes", metavar="FILE.png", help="draw the most confident mistakes")
+    _switch(
+        parser, "subset_outputs", "let only the data's classes compete, as for ImageNet-A and -R"
+    )
     _gin(parser)
 
 
@@ -147,13 +157,23 @@ def _predict(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("images", nargs="+", metavar="IMAGE", help="a file, or a folder of them")
     _trained_model(parser)
     parser.add_argument("--top", type=_at_least(1), default=5, help="how many (default: 5)")
+    parser.add_argument(
+        "--embeddings", metavar="FILE.npz", help="write what the head takes of each image"
+    )
     _gin(parser)
 
 
 def _export(parser: argparse.ArgumentParser) -> None:
-    """Write a SavedModel that takes encoded images, and safetensors for torchvision."""
+    """Write the model for TensorFlow Serving, Keras, ONNX, LiteRT or PyTorch."""
     _trained_model(parser)
     parser.add_argument("--output", metavar="FOLDER", required=True, help="a new or empty folder")
+    parser.add_argument(
+        "--format",
+        action="append",
+        default=[],
+        help="savedmodel, keras, onnx, tflite or safetensors, and as many as you like "
+        "(default: savedmodel and safetensors)",
+    )
     _gin(parser)
 
 
@@ -172,7 +192,7 @@ def _prepare(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--url", help="a mirror to download imagenette from")
     _holdout(parser)
-    _skip_damaged(parser, "leave out damaged images, and list them")
+    _switch(parser, "skip_damaged", "leave out damaged images, and list them")
     _gin(parser)
 
 
@@ -206,7 +226,9 @@ def _report(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("inputs", nargs="*", metavar="RUN_OR_BENCHMARK")
     parser.add_argument("--output", metavar="FOLDER", required=True)
     parser.add_argument(
-        "--target", type=_accuracy, default=0.757, help="top-1, as 0.757 or 75.7%% (the default)"
+        "--target",
+        type=_accuracy,
+        help="top-1, as 0.9 or 90%% (default: 75.7%% for ImageNet, else none)",
     )
     parser.add_argument(
         "--price",

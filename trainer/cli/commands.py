@@ -21,6 +21,14 @@ if TYPE_CHECKING:
     from trainer.config import Config
 
 _CLASSES_LISTED = 20
+_EXPORTED = {
+    "saved_model": "SavedModel",
+    "keras": "Keras",
+    "onnx": "ONNX",
+    "tflite": "LiteRT",
+    "safetensors": "safetensors",
+    "model_card": "Model card",
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,15 +51,27 @@ def _config(arguments: Namespace) -> Config:
     return config.updated(platform.defaults | config.chosen() | given)
 
 
-def _accuracy(result: dict[str, Any]) -> str:
-    text = (
-        f"Top-1 {result['top_1']:.2%}, top-5 {result['top_5']:.2%} "
-        f"on {result['eval_images']:,} validation images"
-    )
+def _accuracy(result: dict[str, Any], which: str = "Top-1") -> str:
+    def top_5(key: str) -> str:
+        return f", top-5 {result[key]:.2%}" if (result["classes"] or 1000) > 5 else ""
+
+    text = f"{which} {result['top_1']:.2%}{top_5('top_5')}"
+    if result["mean_class_top_1"] is not None:
+        text += f", mean per class {result['mean_class_top_1']:.2%}"
+    text += f" on {result['eval_images']:,} validation images"
     if result["plain_top_1"] is not None:
         text += f" ({result['evaluation']})\n"
-        text += f"Plain top-1 {result['plain_top_1']:.2%}, top-5 {result['plain_top_5']:.2%}"
+        text += f"Plain top-1 {result['plain_top_1']:.2%}{top_5('plain_top_5')}"
     return text
+
+
+def _last_and_best(result: dict[str, Any]) -> list[str]:
+    if not result["eval_images"]:
+        return []
+    if result["best_top_1"] <= result["top_1"]:
+        return [_accuracy(result, "Last and best top-1")]
+    best = f"Best top-1 {result['best_top_1']:.2%} at step {result['best_step']:,}"
+    return [_accuracy(result, "Last top-1"), f"{best}; --checkpoint best evaluates or exports it"]
 
 
 def train(arguments: Namespace, monitor: Monitor) -> Outcome:
@@ -72,7 +92,7 @@ def train(arguments: Namespace, monitor: Monitor) -> Outcome:
         curves = f"{shlex.join(fetch)} && {viewer} --logdir logs"
     lines = [
         *([f"Stopped: {result['stop_reason']}."] if result["stop_reason"] else []),
-        *([_accuracy(result)] if result["eval_images"] else []),
+        *_last_and_best(result),
         f"{result['step']:,} steps at {result['images_per_second'] or 0:,.1f} images/s; "
         f"{format_duration(result['train_seconds'])} of training, "
         f"{format_duration(result['billed_seconds'])} in all{cost}",
@@ -87,7 +107,7 @@ def evaluate(arguments: Namespace, monitor: Monitor) -> Outcome:
     from trainer.training.evaluate import evaluate
 
     result = evaluate(config, monitor)
-    return Outcome(result, _accuracy(result))
+    return Outcome(result, "\n".join([_accuracy(result), *(f"Wrote {f}" for f in result["files"])]))
 
 
 def predict(arguments: Namespace, monitor: Monitor) -> Outcome:
@@ -102,6 +122,7 @@ def predict(arguments: Namespace, monitor: Monitor) -> Outcome:
             f"  {guess['probability']:6.1%}  {printable(guess['name'])}"
             for guess in prediction["top"]
         ]
+    lines += [f"Wrote {result['embeddings']}"] if result["embeddings"] else []
     lines += [f"Problem: {problem}" for problem in result["problems"]]
     return Outcome(result, "\n".join(lines), 2 if result["problems"] else 0)
 
@@ -110,9 +131,8 @@ def export(arguments: Namespace, monitor: Monitor) -> Outcome:
     config = _config(arguments)
     from trainer.inference.export import export
 
-    result = export(config, arguments.output)
-    lines = [f"SavedModel: {result['saved_model']}"]
-    lines += [f"safetensors: {result['safetensors']}"] if result["safetensors"] else []
+    result = export(config, arguments.output, arguments.format)
+    lines = [f"{title}: {result[key]}" for key, title in _EXPORTED.items() if result[key]]
     return Outcome(result, "\n".join([*lines, *result["notes"]]))
 
 

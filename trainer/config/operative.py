@@ -36,6 +36,9 @@ _PER_MACHINE = {
     "Run.tensorboard_dir",
     "Run.per_class_file",
     "Run.predictions_file",
+    "Run.confusion_file",
+    "Run.mistakes_file",
+    "Run.embeddings_file",
     "Run.callbacks",
 }
 # These are answers for one launch; replayed, they would answer a question nobody asked.

@@ -85,6 +85,8 @@ class Model:
     builder: Code | None = None
     stochastic_depth: BelowOne | Auto = "auto"
     dropout: BelowOne | Auto = "auto"
+    freeze: Literal["backbone", "stem", "layer1", "layer2", "layer3", "layer4"] | None = None
+    keep_head: bool = False
 
     @property
     def is_resnet(self) -> bool:
@@ -111,7 +113,14 @@ class Model:
             if getattr(self, name) not in ("auto", 0) and not possible:
                 network = "the model of Model.builder" if self.builder else self.name
                 raise ValueError(f"Model.{name} cannot be added to {network}. Set it to 0.")
-        for name in ("blur", "cross_replica_batch_norm", "weights"):
+        if self.builder and (self.weights or self.freeze):
+            raise ValueError(
+                f"Model.{'weights' if self.weights else 'freeze'} is for the built-in networks, "
+                "not Model.builder. Load weights and freeze layers in the builder itself."
+            )
+        if self.freeze not in (None, "backbone") and not self.is_resnet:
+            raise ValueError(f"{self.name} has no {self.freeze}. Set Model.freeze = 'backbone'.")
+        for name in ("blur", "cross_replica_batch_norm"):
             if getattr(self, name) and not self.is_resnet:
                 other = "Model.builder" if self.builder else f"Model.name = {self.name!r}"
                 raise ValueError(
@@ -149,6 +158,8 @@ class Recipe:
     adam_betas: tuple[BelowOne, BelowOne] = (0.9, 0.999)
     adam_epsilon: Positive | Auto = "auto"
     clip_norm: Positive | Auto | None = "auto"
+    head_rate_factor: Positive = 1
+    class_weights: Literal["balanced"] | dict[str, NotNegative] | None = None
 
     def scaled_rate(self, rate: float) -> float:
         return rate * self.batch_size / 256 if self.scale_learning_rate else rate
@@ -292,6 +303,11 @@ class Run:
     predictions_file: Path | None = None
     profile_steps: tuple[Annotated[int, Field(ge=0)], Count] | None = None
     callbacks: tuple[Any, ...] = ()
+    patience: Count | None = None
+    confusion_file: Path | None = None
+    mistakes_file: Path | None = None
+    subset_outputs: bool = False
+    embeddings_file: Path | None = None
 
     @model_validator(mode="after")
     def _check(self) -> Self:

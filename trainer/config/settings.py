@@ -22,7 +22,7 @@ from trainer.config.sections import (
 from trainer.config.validation import KEYS, frozen, unknown_setting, wrong_value
 from trainer.errors import UsageError, suggest
 
-_SMALLEST, _LARGEST = 1e-30, 2**31
+_SMALLEST, _LARGEST, _LARGEST_RATE = 1e-30, 2**31, 1e38
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,10 +86,11 @@ def build(settings: Mapping[str, Any], origins: Mapping[str, str] | None = None)
             for n in (value if isinstance(value, list | tuple) else [value])
             if isinstance(n, int | float)
         ]
-        if any(n and not _SMALLEST <= abs(n) <= _LARGEST for n in numbers):
+        largest = _LARGEST_RATE if key.endswith(("_rate", "weight_decay")) else _LARGEST
+        if any(n and not _SMALLEST <= abs(n) <= largest for n in numbers):
             raise UsageError(
-                f"{key} = {value!r} is beyond the limits. A number is 0, or from {_SMALLEST:g} to "
-                f"{_LARGEST:,}."
+                f"{key} = {value!r} is beyond the limits. It must be 0, or from {_SMALLEST:g} to "
+                f"{largest:,}."
             )
     usual_size, smallest_size = image_sizes(sections["model"])
     if "Input.image_size" not in settings:

@@ -30,7 +30,7 @@ def suggest_setting(key: str) -> str:
         (_likeness(field.lower(), known.partition(".")[2]), known.startswith(f"{section}."), known)
         for known in KEYS
     )
-    likeness, _, nearest = max(scored)
+    likeness, _, nearest = max(scored, key=lambda one: one[:2])
     return f" Did you mean {nearest}?" if likeness >= _LIKELY_MISSPELLING else ""
 
 
@@ -102,6 +102,8 @@ def _describe(annotation: Any) -> str:
     if origin is tuple:
         length = "" if parts[-1] is ... else f" of {len(parts)} values"
         return f"a list{length}, each {_describe(parts[0])}"
+    if origin is dict and parts[1] is not Any:
+        return f"a dictionary from quoted names to {_describe(parts[1])}"
     return {
         int: "a whole number",
         float: "a number",

@@ -13,22 +13,31 @@ from trainer.errors import printable
 _COLUMNS = 8
 _TILE = 128
 _CAPTION = 20
+_LINE = 15
 _GAP = 4
 
 
 def draw(labelled: Sequence[tuple[Image.Image, str]], title: str = "") -> Image.Image:
-    top = _CAPTION + _GAP if title else 0
-    rows = math.ceil(len(labelled) / _COLUMNS)
-    size = (_COLUMNS * (_TILE + _GAP) + _GAP, top + rows * (_TILE + _CAPTION + _GAP) + _GAP)
+    return captioned([(picture, [readable_name(name)]) for picture, name in labelled], title)
+
+
+def captioned(tiles: Sequence[tuple[Image.Image, list[str]]], title: str = "") -> Image.Image:
+    top, lines = _CAPTION + _GAP if title else 0, max((len(c) for _, c in tiles), default=1)
+    height = _TILE + _CAPTION + (lines - 1) * _LINE + _GAP
+    size = (
+        _COLUMNS * (_TILE + _GAP) + _GAP,
+        top + math.ceil(len(tiles) / _COLUMNS) * height + _GAP,
+    )
     sheet = Image.new("RGB", size, "white")
     pen, font = ImageDraw.Draw(sheet), ImageFont.load_default(13)
     pen.text((_GAP, _GAP), title, fill="black", font=ImageFont.load_default(16))
-    for place, (picture, name) in enumerate(labelled):
+    for place, (picture, captions) in enumerate(tiles):
         row, column = divmod(place, _COLUMNS)
-        x, y = _GAP + column * (_TILE + _GAP), top + _GAP + row * (_TILE + _CAPTION + _GAP)
+        x, y = _GAP + column * (_TILE + _GAP), top + _GAP + row * height
         sheet.paste(ImageOps.fit(picture, (_TILE, _TILE)), (x, y))
-        caption = printable(readable_name(name))[:100]
-        while pen.textlength(caption, font=font) > _TILE:
-            caption = caption[:-2] + "…"
-        pen.text((x, y + _TILE + 2), caption, fill="black", font=font)
+        for line, text in enumerate(captions):
+            caption = printable(text)[:100]
+            while pen.textlength(caption, font=font) > _TILE:
+                caption = caption[:-2] + "…"
+            pen.text((x, y + _TILE + 2 + line * _LINE), caption, fill="black", font=font)
     return sheet

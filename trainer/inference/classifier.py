@@ -7,7 +7,7 @@ import os
 import tensorflow as tf
 
 from trainer.datasets.labels.classes import readable_name
-from trainer.models.factory import build_model, named_variables
+from trainer.models.factory import build_model, named_variables, with_embeddings
 from trainer.pipeline.transforms import evaluation_image
 from trainer.runs.checkpoints import AVERAGE, MODEL, check_fit
 from trainer.runs.trained_model import TrainedModel
@@ -34,6 +34,8 @@ class Classifier:
         self.prepare = tf.function(self._prepare, input_signature=[tf.TensorSpec([], tf.string)])
         images = tf.TensorSpec([None, *self._image.shape], tf.uint8)
         self.logits = tf.function(self._logits, input_signature=[images])
+        self.pixels = tf.TensorSpec(images.shape, tf.float32, "pixels")
+        self.from_pixels = tf.function(self._from_pixels, input_signature=[self.pixels])
 
     def _prepare(self, encoded: tf.Tensor) -> tf.Tensor:
         return evaluation_image(encoded, self._options)
@@ -41,8 +43,12 @@ class Classifier:
     def _logits(self, images: tf.Tensor) -> tf.Tensor:
         return logits_of(self.model, images, self._options)
 
+    def _from_pixels(self, pixels: tf.Tensor) -> dict[str, tf.Tensor]:
+        logits, embeddings = with_embeddings(self.model, lambda: self._logits(pixels))
+        return {"logits": logits, "embeddings": embeddings}
+
     def save(self, folder: str) -> None:
-        """Only the variables and one graph are saved, so loading needs no Keras and no code."""
+        """Only the variables and graphs are saved, so loading needs no Keras and no code."""
         classes, names = (
             [os.fsencode(name) for name in names]
             for names in (self._classes, map(readable_name, self._classes))
@@ -63,5 +69,6 @@ class Classifier:
 
         module = tf.Module()
         module.weights, module.__call__ = list(self.model.variables), serve
+        module.from_pixels = self.from_pixels
         module.classes = tf.Variable(classes, trainable=False)
-        tf.saved_model.save(module, folder, {"serving_default": serve})
+        tf.saved_model.save(module, folder, {"serving_default": serve, "pixels": self.from_pixels})

@@ -1,69 +1,92 @@
-"""`export`: a SavedModel for TensorFlow Serving, and safetensors for torchvision."""
+"""`export`: the trained model in the formats that others open, with its model card."""
 
 from __future__ import annotations
 
+import importlib.util
 import os
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import safetensors.numpy
-
 from trainer import storage
 from trainer.config import Config, Model
-from trainer.errors import UsageError
-from trainer.models import pretrained
+from trainer.errors import UsageError, suggest
+from trainer.inference import model_card
 from trainer.models.blueprint import WITHOUT_BOTTLENECKS
-from trainer.models.torch_format import to_torch
 from trainer.runs import trained_model
 from trainer.runtime import process
 from trainer.training.plan import evaluation_label
 
+FORMATS = ("savedmodel", "keras", "onnx", "tflite", "safetensors")
 _GRAPH = "saved_model.pb"
 
 
-def export(config: Config, output: str) -> dict[str, Any]:
+def export(config: Config, output: str, formats: Sequence[str] = ()) -> dict[str, Any]:
     output = storage.absolute(output)
     store = storage.store_for(output)
     if store.entries(output) if store.is_dir(output) else store.exists(output):
         raise UsageError(f"{output} is not an empty folder. Export to a new one.")
     process.leave_tpu_chips_alone()  # A run may be training on them.
     trained = trained_model.locate(config)
-    config = trained.config
+    formats, notes = _possible(formats, trained.config.model)
+    if label := evaluation_label(trained.config):
+        notes.insert(0, f"It predicts as the recipe evaluates: {label}.")
     # Beside it: TensorFlow Serving would take an empty folder for a new version.
     storage.check_writable(storage.join(output, _GRAPH) if store.is_dir(output) else output)
 
     import tensorflow as tf
 
     from trainer.inference.classifier import Classifier
+    from trainer.inference.formats import WRITERS
     from trainer.runtime.devices import hide_gpus
 
     hide_gpus()
-    obstacle = _unlike_torchvision(config.model)
     with tempfile.TemporaryDirectory() as scratch, tf.device("CPU:0"):
-        classifier = Classifier(trained)
-        classifier.save(scratch)
-        if not obstacle:
-            tensors = to_torch(config.model.name, classifier.tensors)
-            content = safetensors.numpy.save(tensors, pretrained.metadata(config, trained.classes))
-            Path(scratch, pretrained.FILE_NAME).write_bytes(content)
+        classifier, names = Classifier(trained), {}
+        for kind in formats:
+            names[kind], its_notes = WRITERS[kind](classifier, trained, Path(scratch))
+            notes += its_notes
+        for name, text in (
+            (model_card.CARD, model_card.card(trained, classifier.step, names, notes)),
+            (model_card.CLASSES, model_card.classes_table(trained.classes)),
+        ):
+            Path(scratch, name).write_bytes(text.encode(errors="surrogateescape"))
         # The graph comes last, so that half an export cannot be loaded.
         files = [path for path in Path(scratch).rglob("*") if path.is_file()]
         for path in sorted(files, key=lambda path: path.name == _GRAPH):
             store.write(storage.join(output, os.path.relpath(path, scratch)), path.read_bytes())
 
-    label = evaluation_label(config)
-    notes = [f"It predicts as the recipe evaluates: {label}."] if label else []
-    if obstacle:
-        notes.append(f"No safetensors were written, since torchvision has no {obstacle}.")
+    paths = {kind: storage.join(output, name) if name else output for kind, name in names.items()}
     return {
-        "saved_model": output,
-        "safetensors": None if obstacle else storage.join(output, pretrained.FILE_NAME),
+        "saved_model": paths.get("savedmodel"),
+        **{kind: paths.get(kind) for kind in FORMATS[1:]},
+        "model_card": storage.join(output, model_card.CARD),
         "classes": len(trained.classes),
         "step": classifier.step,
         "evaluation": label,
         "notes": notes,
     }
+
+
+def _possible(asked: Sequence[str], model: Model) -> tuple[list[str], list[str]]:
+    """The formats to write, and a note of any usual one that is left out."""
+    for kind in asked:
+        if kind not in FORMATS:
+            hint = suggest(kind, FORMATS) or f" The formats are {', '.join(FORMATS)}."
+            raise UsageError(f"There is no format {kind!r}.{hint}")
+    if "onnx" in asked and not importlib.util.find_spec("tf2onnx"):
+        raise UsageError("ONNX needs its converter: pip install 'resnet-trainer[onnx]'")
+    obstacle = _unlike_torchvision(model)
+    if obstacle and "safetensors" in asked:
+        raise UsageError(
+            f"torchvision has no {obstacle}, so there can be no safetensors. Choose another format."
+        )
+    if obstacle and not asked:
+        return ["savedmodel"], [
+            f"No safetensors were written, since torchvision has no {obstacle}."
+        ]
+    return list(dict.fromkeys(asked or ("savedmodel", "safetensors"))), []
 
 
 def _unlike_torchvision(model: Model) -> str | None:

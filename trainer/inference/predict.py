@@ -9,6 +9,8 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from trainer import storage
 from trainer.config import Config
 from trainer.datasets import listing, pictures, samples
@@ -30,6 +32,13 @@ def predict(config: Config, paths: Sequence[str], top: int, monitor: Monitor) ->
     if top < 1:
         raise UsageError("top must be at least 1.")
     files = [file for path in paths for file in _images_at(path)]
+    if embeddings_file := config.run.embeddings_file:
+        if not embeddings_file.endswith(".npz"):
+            raise UsageError(
+                "--embeddings writes NumPy's format. Give it a name that ends in .npz."
+            )
+        embeddings_file = storage.absolute(embeddings_file)
+        storage.check_replaceable(embeddings_file, b"embeddings.npy")
     process.leave_tpu_chips_alone()  # A run may be training on them.
     on_gpu = config.runtime.device == "gpu"
     if on_gpu:
@@ -46,7 +55,7 @@ def predict(config: Config, paths: Sequence[str], top: int, monitor: Monitor) ->
         gpus_or_cpu(config.runtime)  # Says why, if there is none.
     else:
         hide_gpus()
-    predictions, problems = [], []
+    predictions, problems, embeddings = [], [], []
     with (
         tf.device("GPU:0" if on_gpu else "CPU:0"),
         monitor.task("Predicting", len(files)) as update,
@@ -69,7 +78,9 @@ def predict(config: Config, paths: Sequence[str], top: int, monitor: Monitor) ->
                     problems.append(samples.unreadable(file, why_undecodable(sample.content)))
             if not images:
                 continue
-            probabilities = tf.nn.softmax(classifier.logits(tf.stack(images))).numpy()
+            outputs = classifier.from_pixels(tf.cast(images, tf.float32))
+            probabilities = tf.nn.softmax(outputs["logits"]).numpy()
+            embeddings += [outputs["embeddings"].numpy()] if embeddings_file else []
             for file, row in zip(readable, probabilities, strict=True):
                 best = [(trained.classes[i], row[i]) for i in (-row).argsort(kind="stable")[:top]]
                 guesses = [
@@ -77,8 +88,16 @@ def predict(config: Config, paths: Sequence[str], top: int, monitor: Monitor) ->
                     for name, probability in best
                 ]
                 predictions.append({"file": file, "top": guesses})
-    label = evaluation_label(trained.config)
-    return {"predictions": predictions, "problems": problems, "evaluation": label}
+    if embeddings_file and embeddings:
+        named = np.array([prediction["file"] for prediction in predictions])
+        np.savez(archive := io.BytesIO(), embeddings=np.concatenate(embeddings), files=named)
+        storage.store_for(embeddings_file).write(embeddings_file, archive.getvalue())
+    return {
+        "predictions": predictions,
+        "problems": problems,
+        "evaluation": evaluation_label(trained.config),
+        "embeddings": embeddings_file if embeddings else None,
+    }
 
 
 def _as_prepared(content: bytes, file: str, upright: bool) -> bytes:

@@ -61,3 +61,10 @@ def blocks(name: str, version: str = "v1.5") -> Iterator[Block]:
 def units(name: str) -> list[Unit]:
     rest = (unit for block in blocks(name) for unit in (block.shortcut, *block.units) if unit)
     return [STEM, *rest]
+
+
+def is_frozen(layer: str, freeze: str | None) -> bool:
+    """`freeze` is the last stage that does not train."""
+    stages = ["stem", "layer1", "layer2", "layer3", "layer4", "backbone"]
+    own = layer.partition(".")[0] if layer.startswith("layer") else "stem"
+    return freeze is not None and stages.index(own) <= stages.index(freeze)

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
+import tensorflow as tf
 import tf_keras as keras
 
 from trainer.config import Config
 from trainer.models import user_model
+from trainer.models.blueprint import is_frozen
 from trainer.models.classics import alexnet, inception_v3, vgg16
 from trainer.models.resnet import resnet
 from trainer.tf_internals import nested_layers
@@ -25,17 +28,51 @@ def build_model(
     earlier = keras.mixed_precision.global_policy()
     keras.mixed_precision.set_global_policy(precision)
     try:
-        if config.model.builder:
-            return user_model.build(config.model.builder, num_classes, config.input)
-        if config.model.is_from_garden:
-            from trainer.models.garden import garden_model
-
-            return garden_model(config.model, num_classes, config.input.image_size)
-        if classic := _CLASSICS.get(config.model.name):
-            return classic(config.model, num_classes, config.input.image_size)
-        return resnet(config.model, num_classes, config.runtime.space_to_depth, compiled_for)
+        model = _network(config, num_classes, compiled_for)
     finally:
         keras.mixed_precision.set_global_policy(earlier)
+    if freeze := config.model.freeze:
+        # Keras then also has batch norm use its stored statistics, and keep them.
+        for layer in model.layers[:-1]:
+            if layer.weights and is_frozen(layer.name, freeze):
+                layer.trainable = False
+    return model
+
+
+def _network(config: Config, num_classes: int, compiled_for: str | None) -> keras.Model:
+    if config.model.builder:
+        return user_model.build(config.model.builder, num_classes, config.input)
+    if config.model.is_from_garden:
+        from trainer.models.garden import garden_model
+
+        return garden_model(config.model, num_classes, config.input.image_size)
+    if classic := _CLASSICS.get(config.model.name):
+        return classic(config.model, num_classes, config.input.image_size)
+    return resnet(config.model, num_classes, config.runtime.space_to_depth, compiled_for)
+
+
+def head_of(model: keras.Model) -> Any:
+    """The last layer that has weights."""
+    last = next((layer for layer in reversed(model.layers) if layer.weights), model)
+    return head_of(last) if isinstance(last, keras.Model) and last is not model else last
+
+
+def with_embeddings(
+    model: keras.Model, run: Callable[[], tf.Tensor]
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """What `run` returns, and the mean of what the head took meanwhile, as a row for each image."""
+    head, taken = head_of(model), []
+    call = head.call
+
+    def noting(features: tf.Tensor, *arguments: Any, **keywords: Any) -> tf.Tensor:
+        taken.append(tf.reshape(features, [-1, features.shape[1:].num_elements()]))
+        return call(features, *arguments, **keywords)
+
+    head.call = noting  # A user's model may have no graph of layers to cut.
+    try:
+        return run(), tf.add_n(taken) / len(taken)
+    finally:
+        del head.call
 
 
 def batch_norm_layers(model: keras.Model) -> list[Any]:

@@ -10,8 +10,8 @@ import tensorflow as tf
 import tf_keras as keras
 
 from trainer.config import Config, Model
-from trainer.models.blueprint import BLOCKS_PER_STAGE, STEM, Unit, blocks
-from trainer.models.factory import build_model
+from trainer.models.blueprint import BLOCKS_PER_STAGE, STEM, Unit, blocks, is_frozen
+from trainer.models.factory import batch_norm_layers, build_model, head_of
 from trainer.tf_internals import forward
 
 _PRODUCTS = ("Conv2D", "DepthwiseConv2dNative", "MatMul", "BatchMatMulV2", "Einsum")
@@ -24,6 +24,13 @@ class Footprint:
     """Values that the convolutions and matrix products put out, for one image."""
     forward_flops: int
     """For one image, with a multiply-add counted as two."""
+    frozen_flops: int = 0
+    """Those of them that have no backward pass."""
+
+    @property
+    def training_flops(self) -> int:
+        """A backward pass counts as two forward ones."""
+        return 3 * self.forward_flops - 2 * self.frozen_flops
 
 
 def footprints_of(config: Config, num_classes: int, sizes: Iterable[int]) -> dict[int, Footprint]:
@@ -31,7 +38,13 @@ def footprints_of(config: Config, num_classes: int, sizes: Iterable[int]) -> dic
         return {size: count_resnet(config.model, num_classes, size) for size in sizes}
     with tf.device("CPU:0"):
         model = build_model(config, num_classes)
-        return {size: measure(model, size) for size in set(sizes)}
+        found = {size: measure(model, size) for size in set(sizes)}
+    if not config.model.freeze:
+        return found
+    in_head = 2 * head_of(model).kernel.shape.num_elements()
+    return {
+        s: dataclasses.replace(f, frozen_flops=f.forward_flops - in_head) for s, f in found.items()
+    }
 
 
 def footprint_of(config: Config, num_classes: int) -> Footprint:
@@ -42,13 +55,15 @@ def count_resnet(config: Model, num_classes: int, image_size: int) -> Footprint:
     """What `measure` finds, without the seconds that building the network takes."""
     # Each entry is a product's outputs, and the inputs to each output.
     products: list[tuple[int, int]] = []
-    units = [STEM]
+    units, frozen = [STEM], 0
 
     def convolve(unit: Unit, side: int, blur: bool) -> int:
+        nonlocal frozen
         new_side = -(-side // unit.stride)
         if blur and unit.stride > 1:
             products.append(((new_side if unit.size == 1 else side) ** 2 * unit.inputs, 9))
         products.append((new_side**2 * unit.filters, unit.size**2 * unit.inputs))
+        frozen = len(products) if is_frozen(unit.conv, config.freeze) else frozen
         return new_side
 
     side = -(-convolve(STEM, image_size, blur=False) // 2)
@@ -65,6 +80,7 @@ def count_resnet(config: Model, num_classes: int, image_size: int) -> Footprint:
         parameters=in_units + (features + 1) * num_classes,
         activations=sum(outputs for outputs, _ in products),
         forward_flops=sum(2 * outputs * inputs for outputs, inputs in products),
+        frozen_flops=sum(2 * outputs * inputs for outputs, inputs in products[:frozen]),
     )
 
 
@@ -78,7 +94,9 @@ def measure(model: keras.Model, image_size: int) -> Footprint:
             outputs = operation.outputs[0].shape.num_elements() or 0
             activations += outputs
             flops += 2 * outputs * _inputs_per_output(operation)
-    parameters = sum(variable.shape.num_elements() for variable in model.trainable_variables)
+    norms = batch_norm_layers(model)
+    statistics = sum(2 * norm.moving_mean.shape.num_elements() for norm in norms)
+    parameters = sum(variable.shape.num_elements() for variable in model.variables) - statistics
     return Footprint(parameters, activations, flops)
 
 

@@ -97,5 +97,5 @@ def _uniform(seeds: tf.Tensor, use: int, count: int) -> tf.Tensor:
 
     first, second = tf.split(tf.cast(seeds, tf.uint32), 2, 1)
     bits = scrambled(scrambled(first + use) + second)
-    bits = scrambled(bits ^ scrambled(tf.constant(range(count), tf.uint32)))
+    bits = scrambled(bits ^ scrambled(tf.constant(list(range(count)), tf.uint32)))
     return tf.cast(tf.bitwise.right_shift(bits, 8), tf.float32) / 2**24

@@ -17,8 +17,9 @@ import safetensors
 
 from trainer import storage
 from trainer.config import Config
-from trainer.datasets.labels.classes import imagenet_classes
-from trainer.errors import UsageError
+from trainer.datasets.labels.classes import imagenet_classes, labels_in
+from trainer.errors import UsageError, some_of
+from trainer.models import transformers_format
 from trainer.models.torch_format import from_torch
 from trainer.storage.text import read_json
 
@@ -41,6 +42,7 @@ _OF_TRAINING_ALONE = (
 )
 _SECONDS_BEFORE_RETRIES = (1, 4, 15)
 OF_ANY_USE = (*_TORCHVISION, "Input.mean", "Input.std")
+OF_THE_NETWORK = ("Model.name", "Model.version", "Model.blur", "Model.batch_norm_epsilon")
 _OF_THE_HEAD = (
     "Input.image_size",
     "Input.eval_image_size",
@@ -53,17 +55,18 @@ _OF_THE_HEAD = (
 class Pretrained:
     source: str
     name: str
-    variables: dict[str, np.ndarray]
+    variables: Mapping[str, np.ndarray]
     classes: list[str]
     has_names: bool
     """If not, the classes are numbered."""
     settings: dict[str, Any]
-    """How its images are to be prepared."""
+    """How its images are to be prepared, and how its network differs from torchvision's."""
 
     def configure(self, config: Config, new_head: bool = False) -> Config:
         """Its model and preprocessing, under whatever the user has set."""
         chosen = config.chosen()
         fixed = {"Model.name": self.name, "Model.version": "v1.5", "Model.blur": False}
+        fixed |= {key: value for key, value in self.settings.items() if key in OF_THE_NETWORK}
         for key, value in fixed.items():
             # Training may go on to change the strides; nothing else can.
             if chosen.get(key, value) != value and (key == "Model.name" or not new_head):
@@ -72,8 +75,21 @@ class Pretrained:
                     f"Set {key} = {value!r}, or leave out the gin file that binds it."
                 )
         keys = OF_ANY_USE if new_head else OF_ANY_USE + _OF_THE_HEAD
+        keys += ("Input.image_size",) if "Model.name" in self.settings else ()
         own = {key: value for key, value in self.settings.items() if key in keys}
         return config.updated(fixed | own | chosen)
+
+    def with_head_for(self, classes: list[str], numbered: bool) -> Pretrained:
+        """Its outputs in the order of the data's classes, which must be its own."""
+        if not self.has_names or len(classes) != len(self.classes):
+            own = some_of(self.classes) if self.has_names else "unnamed"
+            raise UsageError(
+                f"The head of {self.source} is for {len(self.classes):,} classes ({own}), and the "
+                f"data has {len(classes):,} ({some_of(classes)}). Leave out --keep_head."
+            )
+        order = labels_in(self.classes, classes, numbered)
+        head = {name: self.variables[name][..., order] for name in ("fc/kernel", "fc/bias")}
+        return dataclasses.replace(self, variables={**self.variables, **head}, classes=classes)
 
 
 def metadata(config: Config, classes: list[str]) -> dict[str, str]:
@@ -111,12 +127,17 @@ def load(source: str, new_head: bool = False) -> Pretrained:
     source = canonical(source)
     path, card_path = _download(source) if _is_hub_name(source) else _files_at(source)
     content = storage.read_bytes(path)
-    name, variables = from_torch(_read_tensors(content, source), source, not new_head)
+    tensors = _read_tensors(content, source)
+    of_transformers = transformers_format.holds(tensors)
+    tensors = transformers_format.renamed(tensors) if of_transformers else tensors
+    name, variables = from_torch(tensors, source, not new_head)
     count = len(variables.get("fc/bias", ()))
     try:
         header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
         if ours := (header.get("__metadata__") or {}).get(_METADATA_KEY):
             classes, settings = _from_export(json.loads(ours), source)
+        elif of_transformers:
+            classes, settings = transformers_format.described(card_path, source)
         else:
             card = read_json(card_path) if card_path else _assumed_card(source)
             classes, settings = _from_timm(card, name, source)
@@ -173,8 +194,8 @@ def _files_at(source: str) -> tuple[str, str | None]:
     path = storage.join(source, FILE_NAME) if store.is_dir(source) else source
     if not store.exists(path):
         raise UsageError(
-            f"There is no file {path}. --weights takes a safetensors file, or a Hugging Face name "
-            "such as timm/resnet50.a1_in1k; for a run folder, use --model_dir."
+            f"There is no file {path}. --weights takes a safetensors file, a run folder, or a "
+            "Hugging Face name such as timm/resnet50.a1_in1k."
         )
     folder, _, file_name = path.rpartition("/")
     card = storage.join(folder, "config.json")
@@ -183,15 +204,20 @@ def _files_at(source: str) -> tuple[str, str | None]:
 
 def _download(name: str) -> tuple[str, str | None]:
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-    if not sys.stderr.isatty():
-        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     import huggingface_hub
 
-    log.info("Getting %s from Hugging Face, or from its cache.", name)
     repository, _, revision = name.partition("@")
-    wanted: dict[str, Any] = {"allow_patterns": [FILE_NAME, "config.json"]} | (
-        {"revision": revision} if revision else {}
+    cached = huggingface_hub.try_to_load_from_cache(
+        repository, FILE_NAME, revision=revision or None
     )
+    log.info(
+        "Getting %s from %s.", name, "the cache" if isinstance(cached, str) else "Hugging Face"
+    )
+    if isinstance(cached, str) or not sys.stderr.isatty():
+        huggingface_hub.utils.disable_progress_bars()
+    wanted: dict[str, Any] = {
+        "allow_patterns": [FILE_NAME, "config.json", "preprocessor_config.json"]
+    } | ({"revision": revision} if revision else {})
     for pause in (*_SECONDS_BEFORE_RETRIES, None):
         try:
             folder = str(huggingface_hub.snapshot_download(repository, **wanted))

@@ -9,7 +9,7 @@ import tensorflow as tf
 import tf_keras as keras
 
 from trainer.config import Model
-from trainer.models.blueprint import STEM, Block, Unit, blocks
+from trainer.models.blueprint import STEM, Block, Unit, blocks, is_frozen
 from trainer.models.layers import DropByImage, classifier, image_input, with_dropout
 from trainer.models.lean_layers import BitMaskedRelu, PoolThenRelu
 
@@ -23,7 +23,7 @@ def resnet(
     # The ReLU gives the same after the pooling, on a quarter of the values. It also makes zeros
     # do for padding.
     x = _norm(x, STEM, config)
-    if compiled_for == "gpu":
+    if compiled_for == "gpu" and not config.freeze:
         x = PoolThenRelu()(x)
     else:
         x = keras.layers.MaxPool2D(3, strides=2)(keras.layers.ZeroPadding2D(1)(x))
@@ -31,7 +31,8 @@ def resnet(
     all_blocks = list(blocks(config.name, config.version))
     deepest = 0 if config.stochastic_depth == "auto" else config.stochastic_depth
     for block, drop_rate in zip(all_blocks, np.linspace(0, deepest, len(all_blocks)), strict=True):
-        x = _block(x, block, config, compiled_for, float(drop_rate))
+        has_gradient = not is_frozen(block.units[0].conv, config.freeze)
+        x = _block(x, block, config, compiled_for if has_gradient else None, float(drop_rate))
     x = with_dropout(keras.layers.GlobalAveragePooling2D()(x), config.dropout)
     return keras.Model(images, classifier(num_classes)(x), name=config.name)
 
@@ -88,9 +89,12 @@ class Blur(keras.layers.Layer):
         super().__init__()
         self.stride = stride
 
+    @staticmethod
+    def kernel(channels: int) -> np.ndarray:
+        return np.tile(np.outer([1, 2, 1], [1, 2, 1])[:, :, None, None] / 16, (1, 1, channels, 1))
+
     def call(self, x: tf.Tensor) -> tf.Tensor:
-        weights = np.outer([1, 2, 1], [1, 2, 1])[:, :, None, None] / 16
-        kernel = tf.constant(np.tile(weights, (1, 1, x.shape[-1], 1)), x.dtype)
+        kernel = tf.constant(self.kernel(x.shape[-1]), x.dtype)
         padded = tf.pad(x, [[0, 0], [1, 1], [1, 1], [0, 0]])
         return tf.nn.depthwise_conv2d(padded, kernel, [1, self.stride, self.stride, 1], "VALID")
 

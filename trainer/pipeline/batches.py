@@ -45,14 +45,12 @@ def augmented_where_resized(
     if resize_on == "device" or not options.has_operations:
         return batches
 
-    @tf.function(jit_compile=True, autograph=False)
-    def changed(image: tf.Tensor, ops: tf.Tensor, amounts: tf.Tensor) -> tf.Tensor:
-        program = policies.program_of(options)
-        return operations.apply(program, image[None], ops[None], amounts[None], branch=True)[0]
+    changed = operations.for_one_image(policies.program_of(options))
 
     def augmented(one: Batch) -> Batch:
-        rest = {key: value for key, value in one.items() if key not in ("ops", "amounts")}
-        return rest | {"image": changed(one["image"], one["ops"], one["amounts"])}
+        return _without_operations(one) | {
+            "image": changed(one["image"], one["ops"], one["amounts"])
+        }
 
     return for_each_image(batches, augmented, thread_count(options))
 
@@ -80,7 +78,7 @@ def noise_batches(
     one = tf.data.Dataset.from_tensors(batch | {"image": tf.cast(pixels, tf.uint8)})
     stream = order.Stream(0, replica_batch, range(replica_batch), 0, options.shuffle_buffer)
     one = mixing.added_to(one, stream, options, image_size, seeded)
-    return augmented_where_resized(one, options, resize_on).cache().repeat()
+    return (one if resize_on == "device" else one.map(_without_operations)).repeat()
 
 
 @tf.autograph.experimental.do_not_convert
@@ -124,6 +122,10 @@ def validation_batches(
         lambda batch: {k: tf.ensure_shape(batch[k], whole[k].shape) for k in whole}
     )
     return _ready(static, reader, options)
+
+
+def _without_operations(batch: Batch) -> Batch:
+    return {key: value for key, value in batch.items() if key not in ("ops", "amounts")}
 
 
 def distribute(strategy: Any, build: Callable[[int, int], tf.data.Dataset]) -> Any:

@@ -54,6 +54,8 @@ class Scores(Record):
     top_1: float
     top_5: float
     images: int
+    mean_class_top_1: float | None = None
+    """In validation: the mean of each class's own top-1."""
 
     @classmethod
     def of_sums(cls, sums: Sequence[float]) -> Scores | None:
@@ -124,6 +126,11 @@ class Progress(Record):
         return max(scored, key=lambda item: item[:2])[2] if scored else None
 
     @property
+    def evaluations_since_best(self) -> int:
+        best = self.best
+        return sum(bool(e.validation) and e.step > best.step for e in self.history) if best else 0
+
+    @property
     def last_evaluated(self) -> Epoch | None:
         return next((e for e in reversed(self.current_epochs) if e.validation), None)
 
@@ -164,6 +171,8 @@ class Summary(Document):
     error: str | None = None
     stop_reason: str | None = None
     """Why it stopped before its last step, unless by a signal."""
+    mean_class_top_1: float | None = None
+    classes: int | None = None
 
 
 @dataclasses.dataclass(frozen=True)

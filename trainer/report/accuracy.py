@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
-from trainer.monitor import format_dollars
+from trainer.monitor import counted, format_dollars
 from trainer.records.run import Epoch
-from trainer.report import cost
-from trainer.report.content import Chart, Column, Section, Series, Table
+from trainer.report import cost, seeds
+from trainer.report.content import Chart, Column, Section, Series, Table, without_backticks
 from trainer.report.sources import Run
 
+IMAGENET_TARGET = 0.757
 NOT_REACHED = "not reached"
 _RUN = Column("run", "Run", "{!s}")
 _EVALUATION = Column("evaluation", "Evaluation", "{!s}")
@@ -37,6 +38,8 @@ def _costs(run: Run, epoch: Epoch) -> dict[str, Any]:
 def _curve(run: Run) -> list[dict[str, Any]]:
     return [
         {"run": run.name, "top_1": e.validation.top_1, "top_5": e.validation.top_5}
+        | ({} if run.has_top_5 else {"top_5": None})
+        | {"mean_class_top_1": e.validation.mean_class_top_1}
         | {"plain_top_1": e.plain_validation and e.plain_validation.top_1}
         | {"evaluation": e.evaluation}
         | _costs(run, e)
@@ -49,13 +52,18 @@ def _labelled(name: str, curve: list[dict[str, Any]]) -> str:
     return f"{name} (not a plain evaluation)" if any(p["evaluation"] for p in curve) else name
 
 
-def section(runs: list[Run], target: float, published: list[dict[str, Any]]) -> Section:
+def section(runs: list[Run], target: float | None, published: list[dict[str, Any]]) -> Section:
     curves = {run.name: _curve(run) for run in runs}
     to_target, findings = [], []
-    for name, curve in curves.items():
-        reached = next((point for point in curve if point["top_1"] >= target), None)
-        to_target.append(reached or {"run": name} | {c.key: NOT_REACHED for c in _COSTS})
-        findings.append(_finding(name, curve, reached, target))
+    for run, (name, curve) in zip(runs, curves.items(), strict=True):
+        own = target or (IMAGENET_TARGET if run.is_of_imagenet else None)
+        reached = next((point for point in curve if own and point["top_1"] >= own), None)
+        if own:
+            to_target.append(reached or {"run": name} | {c.key: NOT_REACHED for c in _COSTS})
+        findings.append(_finding(name, curve, reached, own))
+    shown_target = target or IMAGENET_TARGET
+    level = ("target", 100 * shown_target) if to_target else None
+    over_seeds = seeds.table(runs)
 
     def chart(key: str, title: str, axis: str) -> Chart:
         def points(rows: list[dict[str, Any]]) -> list[tuple[float, float]]:
@@ -65,9 +73,10 @@ def section(runs: list[Run], target: float, published: list[dict[str, Any]]) -> 
         for machine in dict.fromkeys(row["machine"] for row in published):
             rows = [row for row in published if row["machine"] == machine]
             series.append(Series(f"{machine}, published", points(rows), joined=False))
-        return Chart(title, axis, "Validation top-1, %", series, level=("target", 100 * target))
+        return Chart(title, axis, "Validation top-1, %", series, level=level)
 
     top = [Column("top_1", "Top-1", "{:.2%}"), Column("top_5", "Top-5", "{:.2%}")]
+    top.append(Column("mean_class_top_1", "Mean per class", "{:.2%}"))
     top.append(Column("plain_top_1", "Plain top-1", "{:.2%}"))
     parts: list[Table | list[Chart]] = [
         [
@@ -75,15 +84,20 @@ def section(runs: list[Run], target: float, published: list[dict[str, Any]]) -> 
             chart("train_hours", "By hour", "Hours of training"),
             chart("train_dollars", "By dollar", "Dollars for training time"),
         ],
+        [
+            _loss_chart(runs, "train", "Training loss"),
+            _loss_chart(runs, "validation", "Validation loss"),
+        ],
         Table(
             "to_target",
-            f"To {target:.1%} top-1",
+            f"To {shown_target:.1%} top-1",
             [_RUN, *_COSTS, _EVALUATION],
             to_target,
             "Training time is the steps alone. Billed time adds start-up, compiling, evaluation "
             "and saving.",
         ),
         _overview(runs, top),
+        over_seeds,
         _differences(runs),
         Table(
             "by_epoch",
@@ -92,11 +106,21 @@ def section(runs: list[Run], target: float, published: list[dict[str, Any]]) -> 
             [p for c in curves.values() for p in c],
         ),
     ]
-    return Section("Accuracy", findings, parts)
+    return Section("Accuracy", findings + seeds.findings(over_seeds), parts)
+
+
+def _loss_chart(runs: list[Run], split: str, title: str) -> Chart:
+    def points(run: Run) -> list[tuple[float, float]]:
+        scored = ((epoch.epoch, getattr(epoch, split)) for epoch in run.epochs)
+        return [
+            (epoch, scores.loss) for epoch, scores in scored if scores and scores.loss is not None
+        ]
+
+    return Chart(title, "Epoch", "Loss", [Series(run.name, points(run)) for run in runs])
 
 
 def _finding(
-    name: str, curve: list[dict[str, Any]], reached: dict[str, Any] | None, target: float
+    name: str, curve: list[dict[str, Any]], reached: dict[str, Any] | None, target: float | None
 ) -> str:
     if not curve:
         return f"{name} has not been evaluated yet."
@@ -104,13 +128,18 @@ def _finding(
     best = f"its best was {peak['top_1']:.2%}"
     if peak["plain_top_1"] is not None:
         best += f" ({peak['evaluation']}; plain {peak['plain_top_1']:.2%})"
+    if target is None:
+        return f"{name} ended at {curve[-1]['top_1']:.2%} top-1 after {_spent(curve[-1])}; {best}."
     if reached is None:
         return f"{name} has not reached {target:.1%} top-1; {best}."
-    hours = reached["billed_hours"]
+    return f"{name} reached {target:.1%} top-1 in {_spent(reached)}; {best}."
+
+
+def _spent(point: dict[str, Any]) -> str:
+    hours = point["billed_hours"]
     time = f"{hours:,.1f} hours" if hours >= 1 else f"{hours * 60:.1f} minutes"
-    amount = "" if reached["dollars"] is None else f" and {format_dollars(reached['dollars'])}"
-    spent = f"{reached['epoch']:.4g} epochs, {time}{amount}"
-    return f"{name} reached {target:.1%} top-1 in {spent}; {best}."
+    amount = "" if point["dollars"] is None else f" and {format_dollars(point['dollars'])}"
+    return f"{counted(round(point['epoch'], 2), 'epoch')}, {time}{amount}"
 
 
 def _overview(runs: list[Run], top: list[Column]) -> Table:
@@ -122,7 +151,8 @@ def _overview(runs: list[Run], top: list[Column]) -> Table:
         Column("strategy", "Strategy"),
         Column("replicas", "Replicas"),
         Column("data", "Data"),
-        *top,
+        Column("best_top_1", "Best top-1", "{:.2%}"),
+        *(column._replace(title=f"Last {column.title.lower()}") for column in top),
         _EVALUATION,
         Column("eval_images", "Images scored", "{:,}"),
         Column("images_per_second", "Images/s", "{:,.1f}"),
@@ -133,9 +163,10 @@ def _overview(runs: list[Run], top: list[Column]) -> Table:
         | run.summary.to_json()
         | {
             "run": run.name,
+            "top_5": run.summary.top_5 if run.has_top_5 else None,
             "data": f"{run.description.data.train_images:,} images in "
             f"{len(run.description.data.classes):,} classes",
-            "notes": " ".join(run.summary.notes) or None,
+            "notes": without_backticks(" ".join(run.summary.notes)) or None,
         }
         for run in runs
     ]
@@ -143,7 +174,7 @@ def _overview(runs: list[Run], top: list[Column]) -> Table:
 
 
 def _differences(runs: list[Run]) -> Table:
-    settings = [run.description.settings for run in runs]
+    settings = [run.settings for run in runs]
     rows = [
         {"setting": key}
         | {f"run:{r.name}": repr(s.get(key)) for r, s in zip(runs, settings, strict=True)}

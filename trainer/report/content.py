@@ -3,9 +3,16 @@
 from __future__ import annotations
 
 import dataclasses
+import math
+import re
 from typing import Any, NamedTuple
 
 MISSING = "–"
+
+
+def without_backticks(message: str) -> str:
+    """A message marks commands as a terminal does, and a page would show the marks."""
+    return re.sub(r"`([^`]+)`", r"“\1”", message)
 
 
 class Column(NamedTuple):
@@ -47,8 +54,11 @@ def _text(value: Any, column: Column) -> str:
     if isinstance(value, str):
         return value
     # Rounding must not turn a small cost or time into nothing.
-    if column.format.endswith(",.2f}") and 0 < abs(value) < 0.1:
-        return column.format.replace(",.2f", ".2g").format(value)
+    if (usual := re.search(r",\.(\d)f}$", column.format)) and 0 < abs(value) < min(
+        10 ** (1 - int(usual[1])), 1
+    ):
+        places = max(1 - math.floor(math.log10(abs(value))), int(usual[1]))
+        return column.format.replace(usual[0], f".{places}f}}").format(value)
     return column.format.format(value)
 
 

@@ -19,7 +19,8 @@ from trainer.version import VERSION
 
 @dataclasses.dataclass(frozen=True)
 class Options:
-    target: float = 0.757
+    target: float | None = None
+    """If none, ImageNet's runs get the 75.7% of the 2018 study."""
     prices: Sequence[str] = ()
     published: bool = False
     recipe: Config = dataclasses.field(default_factory=Config)
@@ -42,11 +43,12 @@ def report(paths: Sequence[str], output: str, options: Options) -> dict[str, Any
         *([published.section(sweeps)] if options.published else []),
         _provenance(runs, sweeps),
     ]
-    sections = [section for section in sections if section.tables]
+    sections = [section for section in sections if section.tables or section.findings]
     tables = [table for section in sections for table in section.tables]
     result = {
         "format_version": 1,
-        "target": options.target,
+        "target": options.target
+        or (accuracy.IMAGENET_TARGET if not runs or any(r.is_of_imagenet for r in runs) else None),
         "findings": [finding for section in sections for finding in section.findings],
         "tables": {table.key: table.to_json() for table in tables},
     }

@@ -6,8 +6,9 @@ from trainer.config import Config
 from trainer.report import cost
 from trainer.report.content import Column, Section, Table
 from trainer.report.sources import Sweep
-from trainer.report.throughput import AXES, RATE, fastest_rows, rows_of
+from trainer.report.throughput import AXES, RATE, Row, fastest_rows, rows_of
 
+_CELL_KEYS = {"Model.name": "model", "Input.image_size": "image_size"}
 PER_DOLLAR = [
     Column("price_per_hour", "$ an hour", "${:,.2f}"),
     Column("per_dollar", "Images/s per $", "{:,.0f}"),
@@ -28,8 +29,21 @@ def per_dollar_cells(
     return {column.key: value for column, value in zip(PER_DOLLAR, values, strict=True)}
 
 
+def _to_project(rows: list[Row], config: Config) -> tuple[list[Row], str]:
+    """The cells of the model and size that are named, or else all; and why there may be none."""
+    named = {key: value for key, value in config.chosen().items() if key in _CELL_KEYS}
+    fitting = [
+        row for row in rows if all(row[_CELL_KEYS[key]] == value for key, value in named.items())
+    ]
+    if not rows:
+        return [], "it has timed no training"
+    timed = ", ".join(dict.fromkeys(f"{row['model']} at {row['image_size']} px" for row in rows))
+    wanted = " and ".join(f"{key} = {value!r}" for key, value in named.items())
+    return fitting, f"it timed {timed}, and the recipe has {wanted}"
+
+
 def section(sweeps: list[Sweep], config: Config) -> Section:
-    model, epochs, size = config.model.name, config.recipe.epochs, config.input.image_size
+    epochs = config.recipe.epochs
     priced, projected, findings = [], [], []
     for sweep in sweeps:
         rows = [r for r in rows_of(sweep) if r["images_per_second"] and r["data"] != "input_only"]
@@ -37,8 +51,11 @@ def section(sweeps: list[Sweep], config: Config) -> Section:
         for row in fastest_rows(rows, "model", "data") if price else ():
             assert price
             priced.append(row | per_dollar_cells(row[RATE.key], price.on_demand, price.reserved))
-        fitting = [row for row in rows if (row["model"], row["image_size"]) == (model, size)]
-        for row in sorted(fastest_rows(fitting, "data"), key=lambda row: row["data"]):
+        fitting, why_not = _to_project(rows, config)
+        findings += [f"{sweep.name}: no cost is projected, since {why_not}."] if not fitting else []
+        for row in sorted(
+            fastest_rows(fitting, "model", "image_size", "data"), key=lambda row: row["data"]
+        ):
             hours = cost.imagenet_hours(epochs, row[RATE.key])
             dollars = cost.dollars(hours, price.on_demand if price else None)
             reserved = cost.dollars(hours, price.reserved if price else None)
@@ -49,7 +66,8 @@ def section(sweeps: list[Sweep], config: Config) -> Section:
             amount = f" and ${first['dollars']:,.0f}" if price else " (no price was given)"
             findings.append(
                 f"{sweep.name}: by projection from {first['data']} data, {epochs:g} epochs of "
-                f"{model} on full ImageNet would take {first['hours']:,.1f} hours{amount}."
+                f"{first['model']} at {first['image_size']} px on full ImageNet would "
+                f"take {first['hours']:,.1f} hours{amount}."
             )
     figures = [
         Column("hours", "Projected hours", "{:,.1f}"),
@@ -59,7 +77,7 @@ def section(sweeps: list[Sweep], config: Config) -> Section:
     tables = [
         Table(
             "projection",
-            f"Projection: {epochs:g} epochs of {model} at {size} px on full ImageNet",
+            f"Projection: {epochs:g} epochs on full ImageNet",
             [*AXES, RATE, *figures],
             projected,
             "A projection, not a measurement: epochs × 1,281,167 images ÷ the fastest cell's "

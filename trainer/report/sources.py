@@ -8,7 +8,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from trainer import storage
+from trainer.config import Config, operative
+from trainer.datasets.labels.classes import IMAGENET_IMAGES
 from trainer.errors import UsageError, suggest
+from trainer.monitor import counted
 from trainer.records.benchmark import BenchmarkFile
 from trainer.records.run import Epoch, History, RunDescription, RunFolder, Summary
 from trainer.report.cost import Price, parse_price
@@ -18,7 +21,7 @@ def _machine(hardware: dict[str, Any]) -> str:
     devices = hardware.get("devices") or {}
     if not devices:
         return "unknown hardware"
-    one = f"{hardware.get('cpu_cores')} cores of {hardware.get('cpu')}"
+    one = f"{counted(hardware.get('cpu_cores') or 0, 'core')} of {hardware.get('cpu')}"
     if devices.get("kind") != "cpu":
         one = f"{devices.get('count')} × {devices.get('name')}, {one}"
     return one
@@ -33,6 +36,22 @@ class Run:
     price: Price | None
     repriced: bool
     """Whether --price replaces the prices that the run was billed at."""
+
+    @property
+    def is_of_imagenet(self) -> bool:
+        """By its size, since shards may only number their classes."""
+        data = self.description.data
+        return len(data.classes) == 1000 and data.train_images > 0.9 * IMAGENET_IMAGES["train"]
+
+    @property
+    def has_top_5(self) -> bool:
+        return len(self.description.data.classes) > 5
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """Those added since it began have their defaults."""
+        settings = operative.to_json(Config()) | self.description.settings
+        return settings | ({"Model.name": None} if settings["Model.builder"] else {})
 
     @property
     def plan(self) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from trainer.report.content import Chart, Column, Section, Series, Table
+from trainer.report.content import Chart, Column, Section, Series, Table, without_backticks
 from trainer.report.sources import Sweep
 
 Row = dict[str, Any]
@@ -109,7 +109,11 @@ def section(sweeps: list[Sweep]) -> Section:
         parts.append(
             _ratios("before_and_after", "After against before", rows, "source", sweeps[0].name)
         )
-    findings = [f"{sweep.name}: {sweep.file.verdict}" for sweep in sweeps if sweep.file.verdict]
+    findings = [
+        f"{sweep.name}: {without_backticks(sweep.file.verdict)}"
+        for sweep in sweeps
+        if sweep.file.verdict
+    ]
     return Section("Speed", findings, [*parts, cells_table(everything)])
 
 

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import re
-
 import jinja2
 
 from trainer.report import plots
 from trainer.report.content import Chart, Section, Table
-from trainer.storage.text import csv_text
+from trainer.storage.text import csv_text, markdown_text
 
 _PAGE_INCHES = 10.5
 
@@ -31,21 +29,18 @@ def html(sections: list[Section], subtitle: str) -> str:
     return page.render(sections=sections, subtitle=subtitle, pictures=pictures)
 
 
-def _plain(text: str) -> str:
-    entities = {"&": "&amp;", "<": "&lt;", ">": "&gt;"}
-    escaped = re.sub(r"[\\`*_\[\]|~$#!@]|:(?=//)|(?<=www)\.", r"\\\g<0>", " ".join(text.split()))
-    return re.sub("[&<>]", lambda match: entities[match[0]], escaped)
-
-
 def markdown(sections: list[Section], subtitle: str) -> str:
-    blocks = ["# Training report", _plain(subtitle)]
+    blocks = ["# Training report", markdown_text(subtitle)]
     for section in sections:
-        blocks += [f"## {section.title}", "\n".join(f"- {_plain(f)}" for f in section.findings)]
+        blocks += [
+            f"## {section.title}",
+            "\n".join(f"- {markdown_text(f)}" for f in section.findings),
+        ]
         for table in section.tables:
             columns, cells, shared = table.shown()
-            lines = [[_plain(column.title) for column in columns], ["---"] * len(columns)]
-            lines += [list(map(_plain, row)) for row in cells]
-            blocks += [f"### {_plain(table.title)}", _plain(f"{table.note} {shared}")]
+            lines = [[markdown_text(column.title) for column in columns], ["---"] * len(columns)]
+            lines += [list(map(markdown_text, row)) for row in cells]
+            blocks += [f"### {markdown_text(table.title)}", markdown_text(f"{table.note} {shared}")]
             blocks.append("\n".join(f"| {' | '.join(line)} |" for line in lines))
     return "\n\n".join(filter(None, blocks)) + "\n"
 

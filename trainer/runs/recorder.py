@@ -145,6 +145,8 @@ class Recorder:
             skipped_images=clock.skipped_images,
             batch_norm_images=plan.batch_norm_images,
             notes=plan.notes,
+            mean_class_top_1=scores.mean_class_top_1 if scores else None,
+            classes=len(plan.data.classes),
         )
 
     def save(self, summary: Summary, read_tensors: Callable[[], Tensors], wait: bool) -> None:

@@ -8,7 +8,7 @@ import time
 from typing import Any
 
 from trainer import storage
-from trainer.config import Config, operative
+from trainer.config import Config, loader, operative
 from trainer.errors import UsageError, some_of
 from trainer.records.document import Damaged
 from trainer.records.run import DataDescription, History, RunDescription, RunFolder
@@ -26,6 +26,17 @@ _MISREAD = (
     "If the files have not changed, the release that began this run read their labels wrongly, and "
     "its result cannot be trusted. "
 )
+
+
+def with_stored_settings(config: Config) -> Config:
+    """If no data is named, the run's own settings, under whatever has been set now."""
+    if config.input.data_dir or not config.run.model_dir:
+        return config
+    path = RunFolder(storage.absolute(config.run.model_dir)).config
+    if not storage.store_for(path).exists(path):
+        return config
+    log.info("Continuing with the settings in %s.", path)
+    return loader.load([path], ()).updated(config.chosen())
 
 
 def as_it_began(config: Config, stored: RunDescription | None) -> Config:

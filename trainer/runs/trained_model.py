@@ -35,6 +35,8 @@ _OF_ITS_DATA = {
 }
 _OF_TRAINING_ALONE = {
     "Model.weights": None,
+    "Model.freeze": None,
+    "Model.keep_head": False,
     "Model.cross_replica_batch_norm": False,
     "Input.start_image_size": None,
 }
@@ -100,6 +102,8 @@ def locate(config: Config) -> TrainedModel:
             raise UsageError(
                 "No model was named. Pass --model_dir with the folder of a run, or --weights."
             )
+        if _is_run(weights):
+            return locate(config.updated({"Model.weights": None, "Run.model_dir": weights}))
         found = pretrained.load(weights)
         config = found.configure(config).updated(_OF_TRAINING_ALONE | {"Recipe.ema_decay": 0})
         return TrainedModel(config, found.classes, found)
@@ -125,7 +129,7 @@ def locate(config: Config) -> TrainedModel:
         stored = {key: value for key, value in stored.items() if key not in _OF_ITS_DATA}
     chosen = config.chosen()
     # Some of these change no tensor's shape, so nothing else would notice.
-    for key in ("Model.name", "Model.version", "Model.blur", "Model.batch_norm_epsilon"):
+    for key in pretrained.OF_THE_NETWORK:
         trained_with = stored.get(key, Config().settings()[key])
         if chosen.get(key, trained_with) != trained_with:
             raise UsageError(
@@ -147,18 +151,66 @@ def _is_training_code(key: str, value: object) -> bool:
 
 def starting_point(config: Config) -> tuple[Config, pretrained.Pretrained | None]:
     """The settings for training from `--weights`, and the weights if the run still needs them."""
-    if not config.model.weights:
+    model = config.model
+    if not model.weights:
+        if model.freeze or model.keep_head:
+            setting = "Model.freeze" if model.freeze else "Model.keep_head"
+            raise UsageError(f"{setting} is for fine-tuning. Pass --weights, or remove it.")
         return config, None
+    if not any(key.startswith("Recipe.") and key != "Recipe.seed" for key in config.chosen()):
+        log.warning(
+            "No recipe was given, so these weights get ImageNet's from scratch: %g epochs at a "
+            "rate of %g, which will wipe out what they know. Add --gin_file finetune.gin.",
+            config.recipe.epochs,
+            config.recipe.scaled_rate(config.recipe.learning_rate),
+        )
     if config.run.model_dir:
         folder = RunFolder(config.run.model_dir)
+        if folder.path == model.weights:
+            raise UsageError(
+                "--weights and --model_dir name the same run. Choose a new --model_dir, or to "
+                "continue the run pass that alone."
+            )
         run, summary = RunDescription.read_if_present(folder.description), stored_summary(folder)
-        if (
-            run
-            and summary
-            and summary.step
-            and run.settings.get("Model.weights") == config.model.weights
-        ):
-            decided = {key: run.settings[key] for key in ("Model.name", *pretrained.OF_ANY_USE)}
-            return config.updated(decided | config.chosen()), None
-    found = pretrained.load(config.model.weights, new_head=True)
+        if run and summary and summary.step and run.settings.get("Model.weights") == model.weights:
+            keys = (*pretrained.OF_THE_NETWORK, *pretrained.OF_ANY_USE, "Input.image_size")
+            return config.updated({key: run.settings[key] for key in keys} | config.chosen()), None
+    found = (
+        _weights_of_run(config)
+        if _is_run(model.weights)
+        else pretrained.load(model.weights, new_head=not model.keep_head)
+    )
     return found.configure(config, new_head=True), found
+
+
+def for_timing(config: Config) -> Config:
+    """The model and preprocessing that `--weights` implies, without the weights."""
+    if config.model.weights and _is_run(config.model.weights):
+        config = _weights_of_run(config).configure(config, new_head=True)
+        return config.updated({"Model.weights": None})
+    return pretrained.model_of(config)
+
+
+def _is_run(weights: str) -> bool:
+    folder = RunFolder(storage.absolute(weights))
+    store = storage.store_for(folder.path)
+    return store.is_dir(folder.path) and store.exists(folder.description)
+
+
+def _weights_of_run(config: Config) -> pretrained.Pretrained:
+    source = storage.absolute(config.model.weights or "")
+    if RunDescription.read(RunFolder(source).description).settings.get("Model.builder"):
+        raise UsageError(
+            f"The run in {source} has a model of Model.builder, whose head cannot be replaced "
+            "here. In a new builder, start from trainer.load_model."
+        )
+    run = {"Run.model_dir": source, "Run.checkpoint": config.run.checkpoint}
+    trained = locate(Config().updated(run))
+    prefix, settings = (
+        AVERAGE if trained.config.recipe.ema_decay else MODEL,
+        trained.config.settings(),
+    )
+    tensors, _ = trained.load()
+    variables = {k.removeprefix(prefix): v for k, v in tensors.items() if k.startswith(prefix)}
+    name = trained.config.model.name
+    return pretrained.Pretrained(source, name, variables, trained.classes, True, settings)

@@ -66,3 +66,12 @@ def check_writable(path: str) -> None:
         store.remove(probe)
     except OSError as error:
         raise UsageError(f"Cannot write {path}: {error.strerror}. Choose another place.") from None
+
+
+def check_replaceable(path: str, mark: bytes) -> None:
+    """Refuses a file that holds anything, unless its first bytes have the mark of its kind."""
+    check_writable(path)
+    if store_for(path).exists(path):
+        with store_for(path).open(path) as file:
+            if (head := file.read(256)) and mark not in head:
+                raise UsageError(f"{path} exists and holds something else. Choose another name.")

@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import math
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -45,6 +46,13 @@ def csv_text(titles: Iterable[str], rows: Iterable[Iterable[object]]) -> str:
 
     text = io.StringIO()
     writer = csv.writer(text)
-    writer.writerow(titles)
+    writer.writerow(map(as_text, titles))
     writer.writerows(map(as_text, row) for row in rows)
     return text.getvalue()
+
+
+def markdown_text(text: str) -> str:
+    """No name in it becomes a link, a tag or a cell's end."""
+    entities = {"&": "&amp;", "<": "&lt;", ">": "&gt;"}
+    escaped = re.sub(r"[\\`*_\[\]|~$#!@]|:(?=//)|(?<=www)\.", r"\\\g<0>", " ".join(text.split()))
+    return re.sub("[&<>]", lambda match: entities[match[0]], escaped)

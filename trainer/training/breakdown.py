@@ -1,10 +1,15 @@
-"""The CSV files of `evaluate`: accuracy by class, and the prediction for each image."""
+"""The files of `evaluate`: where they go, the scores by class, and each image's prediction."""
 
 from __future__ import annotations
 
 import collections
+import io
+import itertools
+import os
 from collections.abc import Sequence
 from typing import NamedTuple
+
+from PIL import Image, PngImagePlugin
 
 from trainer import storage
 from trainer.config import Run
@@ -13,7 +18,10 @@ from trainer.datasets.split import Split
 from trainer.errors import UsageError
 from trainer.storage.text import csv_text
 
-_OF_CLASSES = ["class", "name", "images", "top_1", "top_5"]
+_OF_CLASSES = ["class", "name", "images", "top_1", "top_5", "precision", "f1"]
+CONFUSION_CORNER = "label \\ predicted"
+PICTURE_MARK = "resnet-trainer evaluate"
+"""In a PNG's header, by which an earlier picture of ours is told from a photograph."""
 _OF_IMAGES = ["file", "label", "predicted", "name", "probability", "top_logit", "rank_of_label"]
 
 
@@ -28,31 +36,57 @@ class Prediction(NamedTuple):
     top_logit: float
 
 
+def picture_beside(table: str) -> str:
+    return f"{os.path.splitext(table)[0]}.png"
+
+
+def destinations(run: Run) -> list[str]:
+    return [path for path, _, _ in _files(run)]
+
+
+def _files(run: Run) -> list[tuple[str, str, str]]:
+    """Each with its flag, and what the head of such a file holds."""
+    files = [
+        (run.per_class_file, "--per_class", ",".join(_OF_CLASSES[:5])),
+        (run.predictions_file, "--predictions", ",".join(_OF_IMAGES)),
+        (run.confusion_file, "--confusion", CONFUSION_CORNER),
+        (run.confusion_file and picture_beside(run.confusion_file), "--confusion", PICTURE_MARK),
+        (run.mistakes_file, "--mistakes", PICTURE_MARK),
+    ]
+    return [(path, flag, mark) for path, flag, mark in files if path]
+
+
 def check_destinations(run: Run) -> None:
     """Only an earlier file of the same kind is ever replaced."""
-    if run.per_class_file and run.per_class_file == run.predictions_file:
-        raise UsageError("--per_class and --predictions name the same file. Give each its own.")
-    for path, titles in ((run.per_class_file, _OF_CLASSES), (run.predictions_file, _OF_IMAGES)):
-        if not path:
-            continue
-        storage.check_writable(path)
-        if storage.store_for(path).exists(path):
-            with storage.store_for(path).open(path) as file:
-                if not ",".join(titles).encode().startswith(file.read(20)):
-                    raise UsageError(
-                        f"{path} exists and holds something else. Choose another name."
-                    )
+    if (run.confusion_file or "").lower().endswith(".png"):
+        raise UsageError("--confusion takes a FILE.csv, and draws FILE.png beside it.")
+    if not (run.mistakes_file or ".png").lower().endswith(".png"):
+        raise UsageError("--mistakes draws a PNG. Give it a name that ends in .png.")
+    for (path, flag, _), (other, other_flag, _) in itertools.combinations(_files(run), 2):
+        if path == other:
+            raise UsageError(f"{flag} and {other_flag} name the same file. Give each its own.")
+    for path, _, mark in _files(run):
+        storage.check_replaceable(path, mark.encode())
+
+
+def write_picture(path: str, picture: Image.Image) -> None:
+    (marked := PngImagePlugin.PngInfo()).add_text("Software", PICTURE_MARK)
+    picture.save(content := io.BytesIO(), "PNG", pnginfo=marked)
+    storage.store_for(path).write(path, content.getvalue())
 
 
 def write_per_class(path: str, predictions: Sequence[Prediction], classes: list[str]) -> None:
     ranks = collections.defaultdict(list)
     for prediction in predictions:
         ranks[prediction.label].append(prediction.rank)
-    rows = []
+    rows, guessed = [], collections.Counter(prediction.predicted for prediction in predictions)
     for label, own in sorted(ranks.items()):
-        top_1, top_5 = (sum(rank < k for rank in own) / len(own) for k in (1, 5))
-        rows.append([classes[label], readable_name(classes[label]), len(own), top_1, top_5])
-    _write(path, _OF_CLASSES, rows)
+        hits, name = own.count(0), classes[label]
+        recalls = [hits / len(own), sum(rank < 5 for rank in own) / len(own)]
+        precision = hits / guessed[label] if guessed[label] else None
+        f1 = 2 * hits / (len(own) + guessed[label])
+        rows.append([name, readable_name(name), len(own), *recalls, precision, f1])
+    write_table(path, _OF_CLASSES, rows)
 
 
 def write_predictions(
@@ -62,8 +96,8 @@ def write_predictions(
     for file, p in zip(split.file_names(), sorted(predictions), strict=True):
         guess, figures = classes[p.predicted], (round(p.probability, 6), round(p.top_logit, 6))
         rows.append([file, classes[p.label], guess, readable_name(guess), *figures, p.rank + 1])
-    _write(path, _OF_IMAGES, rows)
+    write_table(path, _OF_IMAGES, rows)
 
 
-def _write(path: str, titles: list[str], rows: Sequence[Sequence[object]]) -> None:
+def write_table(path: str, titles: list[str], rows: Sequence[Sequence[object]]) -> None:
     storage.store_for(path).write(path, csv_text(titles, rows).encode(errors="surrogateescape"))

@@ -45,28 +45,38 @@ def score(job: Job, trained: TrainedModel) -> dict[str, Any]:
     with out_of_memory_explained(layout):
         state = ModelState(config, devices, len(trained.classes))
         state.write(tensors)
-        evaluator = Evaluator(config, devices, state, split, layout.replica_batch)
+        evaluator = Evaluator(config, devices, state, split, layout.replica_batch, job.outputs)
         scores, plain = evaluator.run(job.monitor, _STEPS_PER_LOOP, job.stop.check)
         job.images.check_unchanged()
-        if config.run.per_class_file or config.run.predictions_file:
+        if breakdown.destinations(config.run):
             parts = job.peers.exchange(evaluator.main.per_image(job.monitor, job.stop.check))
             if job.peers.is_chief:
                 _write_breakdown(job, [breakdown.Prediction(*row) for p in parts for row in p])
+    subset = job.outputs and f"over the outputs of its {len(job.outputs):,} classes alone"
     return {
         "top_1": scores.top_1,
         "top_5": scores.top_5,
         "loss": scores.loss,
         "eval_images": scores.images,
-        "evaluation": evaluation_label(config),
+        "evaluation": ", ".join(filter(None, [evaluation_label(config), subset or None])) or None,
         "plain_top_1": plain.top_1 if plain else None,
         "plain_top_5": plain.top_5 if plain else None,
         "step": step,
+        "mean_class_top_1": scores.mean_class_top_1,
+        "classes": len(job.outputs or trained.classes),
+        "files": breakdown.destinations(config.run),
     }
 
 
 def _write_breakdown(job: Job, predictions: list[breakdown.Prediction]) -> None:
+    from trainer.training import confusion, mistakes
+
     run, classes, split = job.config.run, job.images.classes, job.images.in_place("validation")
     if run.per_class_file:
         breakdown.write_per_class(run.per_class_file, predictions, classes)
     if run.predictions_file:
         breakdown.write_predictions(run.predictions_file, predictions, classes, split)
+    if run.confusion_file:
+        confusion.write(run.confusion_file, predictions, classes)
+    if run.mistakes_file:
+        mistakes.write(run.mistakes_file, predictions, classes, split, job.config.input)

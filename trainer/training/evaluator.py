@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -28,6 +28,13 @@ from trainer.training.plan import evaluation_label
 from trainer.training.state import ModelState
 from trainer.training.step import compiled
 
+_LEFT_OUT = -1e30  # Not minus infinity, which times a target of zero would be NaN.
+
+
+def scores_of(logits: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
+    sums = losses.score_sums(logits, labels, losses.cross_entropy(logits, labels))
+    return tf.concat([sums, losses.class_sums(logits, labels)], 0)
+
 
 def logits_of(model: keras.Model, images: tf.Tensor, options: Input) -> tf.Tensor:
     images = normalise(images, options)
@@ -40,13 +47,21 @@ class Evaluator:
     """Evaluates as the recipe says, and also plainly where the recipe says more."""
 
     def __init__(
-        self, config: Config, devices: Devices, state: ModelState, split: Split, replica_batch: int
+        self,
+        config: Config,
+        devices: Devices,
+        state: ModelState,
+        split: Split,
+        replica_batch: int,
+        outputs: Sequence[int] = (),
     ) -> None:
-        self.main = Pass(config.input, devices, state.final_model, split, replica_batch)
+        """If `outputs` are given, only they compete."""
+        common = split, replica_batch, state.num_classes
+        self.main = Pass(config.input, devices, state.final_model, *common, outputs)
         self._passes = [self.main]
-        if evaluation_label(config):
+        if evaluation_label(config) or outputs:
             plain = dataclasses.replace(config.input, eval_image_size=None, eval_flip=False)
-            self._passes.append(Pass(plain, devices, state.model, split, replica_batch))
+            self._passes.append(Pass(plain, devices, state.model, *common))
 
     def rehearse(self) -> None:
         for one in self._passes:
@@ -64,8 +79,16 @@ class Pass:
     """One model on one view of the images."""
 
     def __init__(
-        self, options: Input, devices: Devices, model: keras.Model, split: Split, replica_batch: int
+        self,
+        options: Input,
+        devices: Devices,
+        model: keras.Model,
+        split: Split,
+        replica_batch: int,
+        num_classes: int | None = None,
+        outputs: Sequence[int] = (),
     ) -> None:
+        self._classes, self._outputs = num_classes or model.output_shape[-1], outputs
         self._options, self._model, self._split = options, model, split
         self._devices, self._strategy = devices, devices.strategy
         self._replica_batch, self._hosts = replica_batch, 1
@@ -82,18 +105,21 @@ class Pass:
     def run(
         self, monitor: Monitor, steps_per_loop: int, between_loops: Callable[[], None]
     ) -> Scores:
-        iterator, sums = iter(self._dataset), np.zeros(losses.SUMS)
+        iterator, sums = iter(self._dataset), np.zeros(losses.SUMS + 2 * self._classes)
         with monitor.task("Evaluating", self._steps) as update:
             for done in range(0, self._steps, steps_per_loop):
                 between_loops()
                 update(done, "")
                 sums += self._run(iterator, min(steps_per_loop, self._steps - done))
+        sums, of_classes = sums[: losses.SUMS], sums[losses.SUMS :]
         scores = Scores.of_sums(sums.tolist())
         if scores is None or scores.images != self._split.images:
             raise TrainerError(
                 f"Evaluation saw {sums[-1]:,.0f} of {self._split.images:,} images. "
                 "Check that the data did not change during the run."
             )
+        hits, images = of_classes.reshape(2, -1)
+        scores.mean_class_top_1 = float(np.mean(hits[images > 0] / images[images > 0]))
         return scores
 
     def per_image(self, monitor: Monitor, between_steps: Callable[[], None]) -> list[list[Any]]:
@@ -127,20 +153,25 @@ class Pass:
 
     def _run(self, iterator: Any, steps: int) -> np.ndarray:
         with input_errors_named(lambda: diagnosis.fault_in_validation(self._split)):
-            return self.loop(iterator, tf.constant(steps), tf.zeros(losses.SUMS), tf.add).numpy()
+            zeros = tf.zeros(losses.SUMS + 2 * self._classes)
+            return self.loop(iterator, tf.constant(steps), zeros, tf.add).numpy()
 
     @tf.autograph.experimental.do_not_convert
     def _step(self, iterator: Any) -> tf.Tensor:
         sums = self._strategy.run(self._score, (next(iterator),))
         return self._strategy.reduce("SUM", sums, axis=None)
 
-    def _score_batch(self, batch: Batch) -> tf.Tensor:
+    def _logits(self, batch: Batch) -> tf.Tensor:
         logits = logits_of(self._model, batch["image"], self._options)
-        labels = batch["label"]
-        return losses.score_sums(logits, labels, losses.cross_entropy(logits, labels))
+        if not self._outputs:
+            return logits
+        return tf.where(np.isin(range(self._classes), self._outputs), logits, _LEFT_OUT)
+
+    def _score_batch(self, batch: Batch) -> tf.Tensor:
+        return scores_of(self._logits(batch), batch["label"])
 
     def _predict_batch(self, batch: Batch) -> tuple[tf.Tensor, ...]:
-        logits = logits_of(self._model, batch["image"], self._options)
+        logits = self._logits(batch)
         best = tf.math.top_k(logits).indices[:, 0]
         top_logit, probability = (tf.reduce_max(x, -1) for x in (logits, tf.nn.softmax(logits)))
         rank = losses.rank_of(logits, batch["label"])

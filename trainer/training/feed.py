@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import dataclasses
 from contextlib import AbstractContextManager
 from typing import Any
 
 import tensorflow as tf
 from PIL import Image
 
-from trainer.config import Config
+from trainer.config import Config, Input
 from trainer.datasets import contact_sheet
 from trainer.datasets.split import Split
 from trainer.pipeline import batches, diagnosis, on_device
@@ -71,7 +72,7 @@ class Feed:
         def host_batches(host: int, hosts: int) -> tf.data.Dataset:
             self._rows.append(batches.share(self._layout.global_batch, host, hosts))
             stream = self._stream(self._rows[-1], first_step)
-            return self._batches(stream, image_size, self._layout.replica_batch)
+            return self._batches(stream, self._config.input, image_size, self._layout.replica_batch)
 
         return iter(batches.distribute(self._devices.strategy, host_batches))
 
@@ -85,12 +86,13 @@ class Feed:
         buffer = min(self._config.input.shuffle_buffer, _SAMPLE_BUFFER)
         stream = Stream(self._config.recipe.seed, 1, range(1), 0, buffer)
         count = min(_SAMPLE_IMAGES, self._layout.replica_batch)
+        options = dataclasses.replace(self._config.input, repeats=1)
         with input_errors_named(
             lambda: diagnosis.fault_in_training(self._split, stream, count, self._skips)
         ):
-            batch = next(iter(self._batches(stream, image_size, count)))
+            batch = next(iter(self._batches(stream, options, image_size, count)))
         with tf.device("CPU:0"):
-            pixels = on_device.augment(batch, self._config.input).pixels
+            pixels = on_device.augment(batch, options).pixels
             pixels = tf.cast(tf.clip_by_value(pixels, 0, 255), tf.uint8)
         labelled = zip(pixels.numpy(), batch["label"].numpy(), strict=True)
         return contact_sheet.draw(
@@ -116,9 +118,8 @@ class Feed:
         recipe, options = self._config.recipe, self._config.input
         return Stream(recipe.seed, recipe.batch_size, rows, first_step, options.shuffle_buffer)
 
-    def _batches(self, stream: Stream, size: int, batch: int) -> tf.data.Dataset:
-        options, resize_on = self._config.input, self._devices.choices.resize_on
-        seeded = self._config.model.drops_by_image
+    def _batches(self, stream: Stream, options: Input, size: int, batch: int) -> tf.data.Dataset:
+        resize_on, seeded = self._devices.choices.resize_on, self._config.model.drops_by_image
         return batches.training_batches(
             self._split, stream, options, size, batch, resize_on, seeded
         )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -14,7 +15,11 @@ SUMS = 4
 
 
 def training_losses(
-    recipe: Recipe, logits: tf.Tensor, labels: tf.Tensor, mixed: Augmented
+    recipe: Recipe,
+    logits: tf.Tensor,
+    labels: tf.Tensor,
+    mixed: Augmented,
+    class_weights: Sequence[float] = (),
 ) -> tuple[tf.Tensor, tf.Tensor]:
     """Each image's loss, and the label of its larger share, by which accuracy is counted."""
 
@@ -24,16 +29,23 @@ def training_losses(
             return own
         return own + (shares if own.shape.rank == 1 else shares[:, None]) * (of(partners) - own)
 
+    def weight(labels: tf.Tensor) -> tf.Tensor | float:
+        if not class_weights:
+            return 1.0
+        return tf.reduce_sum(tf.one_hot(labels, len(class_weights)) * class_weights, -1)
+
     _, partners, shares = mixed
     shares = shares if shares is None else tf.where(labels >= 0, shares, 0.0)
     if recipe.loss == "cross_entropy":  # It is linear in the targets, so its losses can be mixed.
-        losses = mix(lambda one: cross_entropy(logits, one, recipe.label_smoothing))
+        losses = mix(lambda one: weight(one) * cross_entropy(logits, one, recipe.label_smoothing))
     else:
         targets = mix(lambda one: _targets(tf.maximum(one, 0), logits, recipe.label_smoothing))
         if recipe.target_threshold is not None:
             targets = tf.cast(targets > recipe.target_threshold, tf.float32)
         loss = recipe.loss if callable(recipe.loss) else _binary_cross_entropy
         losses = tf.where(labels >= 0, tf.cast(loss(logits, targets), tf.float32), 0.0)
+        if class_weights:
+            losses *= mix(weight)
     return losses, labels if shares is None else tf.where(shares > 0.5, partners, labels)
 
 
@@ -68,3 +80,10 @@ def score_sums(logits: tf.Tensor, labels: tf.Tensor, losses: tf.Tensor) -> tf.Te
     columns = [losses, rank < 1, rank < 5, labels >= 0]
     rows = tf.stack([tf.cast(column, tf.float32) for column in columns], -1)
     return tf.reduce_sum(tf.where(labels[:, None] >= 0, rows, 0.0), 0)
+
+
+def class_sums(logits: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
+    """Each class's top-1 hits, followed by each class's images."""
+    members = tf.one_hot(labels, logits.shape[-1])
+    hits = tf.where(rank_of(logits, labels)[:, None] < 1, members, 0.0)
+    return tf.concat([tf.reduce_sum(hits, 0), tf.reduce_sum(members, 0)], 0)

@@ -112,6 +112,7 @@ class Plan:
     decoded_bytes: int = 0
     """Of the files that are mapped into memory, if the data is decoded."""
     model_notes: tuple[str, ...] = ()
+    class_weights: tuple[float, ...] = ()
 
     @property
     def parameters(self) -> int:
@@ -128,14 +129,9 @@ class Plan:
 
     @property
     def training_flops(self) -> int:
-        """A backward pass counts as two forward ones."""
-        return (
-            sum(
-                3 * self.footprints[stage.image_size].forward_flops * len(stage.steps)
-                for stage in self.timeline.stages(self.config.input)
-            )
-            * self.layout.global_batch
-        )
+        stages = self.timeline.stages(self.config.input)
+        per_row = sum(self.footprints[s.image_size].training_flops * len(s.steps) for s in stages)
+        return per_row * self.layout.global_batch
 
     def stages_from(self, step: int) -> list[Stage]:
         return [s for s in self.timeline.stages(self.config.input) if s.steps.stop > step]
@@ -263,13 +259,17 @@ class Plan:
             if callable(recipe.optimizer)
             else recipe.optimizer.upper().replace("ADAMW", "AdamW")
         )
+        head, frozen = "its" if config.model.keep_head else "a new", str(config.model.freeze or "")
+        if frozen.startswith("layer"):
+            frozen = f"up to and including {frozen}"
         rows = {
             "Devices": devices,
             "Strategy": chosen("strategy", choices.strategy) + all_reduce,
             "Precision": chosen("precision", choices.precision)
             + chosen("xla", f", XLA {'on' if choices.xla else 'off'}"),
             "Model": f"{self.model_name}, {self.parameters:,} parameters"
-            + (f", from {config.model.weights} with a new head" if config.model.weights else ""),
+            + (f", from {config.model.weights} with {head} head" if config.model.weights else "")
+            + (f"; frozen: {frozen}" if frozen else ""),
             "Images": ", ".join(sizes)
             + chosen("resize_on", f"; resized on the {choices.resize_on}"),
             **({"Augmentation": self._augmentation} if self._augmentation else {}),
@@ -283,9 +283,18 @@ class Plan:
             "Steps": f"{timeline.total_steps:,} = {recipe.epochs:g} epochs of "
             f"{timeline.steps_per_epoch:,}",
             "Rate": f"peak {timeline.peak_rate:.4g} at epoch {recipe.warmup_epochs:g}, "
-            f"then {schedule}" + ("" if recipe.optimizer == "sgd" else f", with {optimizer}"),
+            f"then {schedule}"
+            + ("" if recipe.optimizer == "sgd" else f", with {optimizer}")
+            + (
+                f"; ×{recipe.head_rate_factor:g} for the head"
+                if recipe.head_rate_factor != 1
+                else ""
+            ),
             "FLOPs": f"{self.training_flops:.3g} for all of the training",
         }
+        if self.class_weights:
+            named = zip(map(readable_name, data.classes), self.class_weights, strict=True)
+            rows["Class weights"] = some_of((f"{name} {weight:.3g}" for name, weight in named), 6)
         if label := evaluation_label(config):
             rows["Evaluation"] = f"{label}; the plain figure is given beside it"
         if config.runtime.price_per_hour is not None:

@@ -13,7 +13,7 @@ from trainer.config import Config, Input, Runtime, operative
 from trainer.datasets.cache import IndexCache
 from trainer.datasets.discovery import check_readable_in_place, discover, open_images
 from trainer.datasets.image_set import ImageSet
-from trainer.datasets.labels.classes import are_numbers
+from trainer.datasets.labels.classes import are_numbers, labels_in
 from trainer.datasets.source import Request, Source
 from trainer.errors import TrainerError, UsageError
 from trainer.models import pretrained
@@ -29,6 +29,7 @@ from trainer.runtime.signals import StopRequest, bus_errors_handled, watch_signa
 from trainer.runtime.watchdog import Watchdog
 from trainer.storage.lock import FolderLock, held
 from trainer.training import breakdown, plan
+from trainer.training.class_weights import class_weights
 from trainer.training.optimizers import optimizer_of
 from trainer.training.timeline import Timeline
 
@@ -50,6 +51,9 @@ class Job:
     callbacks: Sequence[Callback] = ()
     same_run: bool = False
     """Whether the run folder holds this very run already."""
+    class_weights: tuple[float, ...] = ()
+    outputs: Sequence[int] = ()
+    """The only ones to compete in an evaluation, if not all do."""
 
 
 @contextlib.contextmanager
@@ -57,6 +61,7 @@ def for_training(
     config: Config, dry_run: bool, monitor: Monitor, callbacks: Sequence[Any]
 ) -> Iterator[tuple[Job, RunFolder, FolderLock]]:
     """A dry run joins no other worker, and leaves the run folder alone."""
+    config = resuming.with_stored_settings(config)
     launched_at, peers = time.monotonic(), _peers(config)
     if config.runtime.num_devices != "auto":
         replicas = config.runtime.num_devices * peers.cluster.size
@@ -87,6 +92,9 @@ def for_training(
             stored.data if stored else None,
         )
         Timeline.of(config.recipe, images.splits["train"].images)
+        weights = class_weights(config.recipe, images)
+        if start_from and config.model.keep_head:
+            start_from = start_from.with_head_for(images.classes, images.numbered)
         if not dry_run:
             stack.enter_context(read_faults_named(images, peers, monitor.abort))
             data = images.describe()
@@ -98,7 +106,16 @@ def for_training(
             peers.require_same(facts, "Give all the same data set.")
             same_run = resuming.check_same_run(folder, config, data)
         job = Job(
-            config, images, peers, stop, monitor, launched_at, start_from, callbacks, same_run
+            config,
+            images,
+            peers,
+            stop,
+            monitor,
+            launched_at,
+            start_from,
+            callbacks,
+            same_run,
+            weights,
         )
         yield job, folder, lock
 
@@ -135,12 +152,20 @@ def for_evaluation(
         request = Request(config.input, ("validation",), monitor=monitor, numbers_only=numbered)
         images = open_images(find_data(config.input, config.runtime), request)
         trained = trained.named_after(images.classes)
+        outputs = []
+        if config.run.subset_outputs:
+            outputs = labels_in(trained.classes, images.classes, images.numbered)
+            if len(outputs) == len(trained.classes):
+                raise UsageError(
+                    f"{images.root} has all the model's classes, so it is no subset. Leave out "
+                    "--subset_outputs, or name data that lists only its own classes."
+                )
         images = images.for_model(trained.classes)
         with peers.joined(monitor.abort), read_faults_named(images, peers, monitor.abort):
             count = {"images": images.splits["validation"].images}
             remedy = "Give all the same configuration and data."
             peers.require_same(operative.shared_settings(config) | count, remedy)
-            yield Job(config, images, peers, stop, monitor, launched_at), trained
+            yield Job(config, images, peers, stop, monitor, launched_at, outputs=outputs), trained
 
 
 def _peers(config: Config) -> Peers:
@@ -161,6 +186,8 @@ def _with_absolute_paths(config: Config) -> Config:
         "Run.tensorboard_dir",
         "Run.per_class_file",
         "Run.predictions_file",
+        "Run.confusion_file",
+        "Run.mistakes_file",
     )
     absolute = {key: storage.absolute(settings[key]) for key in paths if settings[key]}
     if config.model.weights:

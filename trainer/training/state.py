@@ -21,7 +21,7 @@ class ModelState:
     """The network on its devices, which is all that evaluation needs."""
 
     def __init__(self, config: Config, devices: Devices, num_classes: int) -> None:
-        self.strategy = devices.strategy
+        self.strategy, self.num_classes = devices.strategy, num_classes
         prefixes = [MODEL, AVERAGE] if config.recipe.ema_decay else [MODEL]
         with self.strategy.scope():
             how = (devices.choices.precision, devices.choices.compiled_for)
@@ -79,9 +79,21 @@ class TrainState(ModelState):
         for variable, average in self.averaged:
             variables.from_host(self.strategy, average, self.value(variable))
 
-    def start_from(self, pretrained: Mapping[str, np.ndarray]) -> None:
-        """Takes all but the head, which stays new."""
-        for key, variable in self.variables.items():
-            prefix, _, name = key.partition("/")
-            if f"{prefix}/" in (MODEL, AVERAGE) and not name.startswith("fc/"):
-                variables.from_host(self.strategy, variable, pretrained[name])
+    def start_from(self, pretrained: Mapping[str, np.ndarray], keep_head: bool = False) -> None:
+        def is_taken(name: str) -> bool:
+            return keep_head or not name.startswith("fc/")
+
+        taken = {name: value for name, value in pretrained.items() if is_taken(name)}
+        for model in dict.fromkeys([self.model, self.final_model]):
+            own = {name: v for name, v in named_variables(model).items() if is_taken(name)}
+            check_fit(own, taken)
+            for name, variable in own.items():
+                variables.from_host(self.strategy, variable, taken[name])
+
+    def with_own_slots(self, tensors: Tensors) -> Tensors:
+        """Lets a run that is allowed to change thaw or freeze layers. A new slot starts at zero."""
+        kinds = tuple(f"{name}/" for slots in self.optimizer.slots[:1] for name in slots)
+        if not all(any(name.startswith(kind) for name in tensors) for kind in kinds):
+            return tensors  # Another optimizer's, which `write` refuses.
+        own = {name: self.value(v) for name, v in self.variables.items() if name.startswith(kinds)}
+        return own | {k: v for k, v in tensors.items() if k in own or not k.startswith(kinds)}

@@ -58,7 +58,9 @@ class TrainStep:
         state: TrainState,
         layout: BatchLayout,
         timeline: Timeline,
+        class_weights: tuple[float, ...] = (),
     ) -> None:
+        self._class_weights = class_weights
         self._config, self._devices, self._state = config, devices, state
         self._layout, self._timeline = layout, timeline
         self._strategy = devices.strategy
@@ -143,9 +145,13 @@ class TrainStep:
 
         mixed = augment(batch, options, self._devices.choices.resize_by)
         images = normalise(mixed.pixels, options)
-        with tf.GradientTape() as tape, dropout_seeded_by(seed, batch.get("seed")):
+        tape = tf.GradientTape(watch_accessed_variables=False)
+        with tape, dropout_seeded_by(seed, batch.get("seed")):
+            tape.watch(state.optimizer.weights)  # So that frozen layers get no backward pass.
             logits = tf.cast(forward(state.model, images, training=True), tf.float32)
-            losses, labels = training_losses(self._config.recipe, logits, batch["label"], mixed)
+            losses, labels = training_losses(
+                self._config.recipe, logits, batch["label"], mixed, self._class_weights
+            )
             penalties = [tf.cast(penalty, tf.float32) for penalty in state.model.losses]
             loss = tf.add_n([tf.reduce_mean(losses), *map(tf.reduce_sum, penalties)])
             loss /= layout.replicas * layout.accumulation_steps

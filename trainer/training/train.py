@@ -15,8 +15,8 @@ from trainer import storage
 from trainer.config import Config, operative, user_code
 from trainer.datasets.sanity import most_damaged
 from trainer.errors import Stopped, UsageError
-from trainer.monitor import Monitor, Update, format_dollars
-from trainer.records.run import Epoch, Progress, RunDescription, RunFolder, Scores, Summary
+from trainer.monitor import Monitor, Update, counted
+from trainer.records.run import Progress, RunDescription, RunFolder, Scores, Summary
 from trainer.runs import resuming
 from trainer.runs.callbacks import Callbacks
 from trainer.runs.checkpoints import Checkpoints, weights_sha256, with_average
@@ -24,6 +24,7 @@ from trainer.runs.recorder import Recorder, RunWriter, copy_run, record_failure
 from trainer.runtime import health, machine
 from trainer.storage.lock import FolderLock
 from trainer.training import preflight
+from trainer.training.epoch_lines import epoch_lines
 from trainer.training.pacing import Pacer
 from trainer.training.plan import Plan, checkpoint_copies, layout_of
 from trainer.training.preflight import Job
@@ -96,7 +97,7 @@ def run(job: Job, folder: RunFolder, lock: FolderLock) -> tuple[dict[str, Any], 
         state = TrainState(config, devices, len(images.classes))
         checkpoints = Checkpoints(folder.checkpoints)
         plan, progress = _restore(job, plan, state, folder, checkpoints)
-        step = TrainStep(config, devices, state, layout, plan.timeline)
+        step = TrainStep(config, devices, state, layout, plan.timeline, plan.class_weights)
         feed = Feed(config, devices, images.splits["train"], layout)
         evaluator = Evaluator(
             config, devices, state, images.splits["validation"], layout.replica_batch
@@ -177,6 +178,7 @@ def _plan(job: Job, devices: Devices) -> Plan:
         job.images.splits["train"].has_boxes,
         job.images.mapped_bytes,
         tuple(notes),
+        job.class_weights,
     )
     job.monitor.facts("Plan", plan.rows())
     return plan
@@ -196,13 +198,14 @@ def _restore(
     if checkpoint is None:
         resuming.check_nothing_was_lost(folder, checkpoints.steps(complete=False))
         if job.start_from:
-            state.start_from(job.start_from.variables)
+            state.start_from(job.start_from.variables, job.config.model.keep_head)
             job.peers.require_same(
                 {"the first weights": weights_sha256(state.read())[:12]},
                 "Give all the same --weights.",
             )
         return plan, Progress(steps_per_epoch=plan.timeline.steps_per_epoch)
-    state.write(with_average(checkpoint.tensors, wanted=bool(job.config.recipe.ema_decay)))
+    tensors = with_average(checkpoint.tensors, wanted=bool(job.config.recipe.ema_decay))
+    state.write(tensors if job.same_run else state.with_own_slots(tensors))
     progress = checkpoint.progress
     before = Timeline(job.config.recipe, progress.steps_per_epoch, progress.origin)
     timeline = plan.timeline.continuing(progress.step, progress.origin, progress.steps_per_epoch)
@@ -268,7 +271,7 @@ class TrainingLoop:
         with self.monitor.task("Training", timeline.total_steps, self.step) as update:
             while True:
                 ended_epoch = recorder.evaluation_is_pending and self._end_epoch()
-                pacer.sync(self.callbacks.stop_reason)
+                pacer.sync(self.callbacks.stop_reason or self._lost_patience())
                 complete = self.step >= timeline.total_steps and not recorder.evaluation_is_pending
                 if complete or pacer.signal or pacer.stop_reason:
                     break
@@ -324,6 +327,16 @@ class TrainingLoop:
         known = {name: float(value) for name, value in metrics.items() if value is not None}
         self.callbacks.call("on_steps", self.step, known)
 
+    def _lost_patience(self) -> str | None:
+        """From the history, so that a resumed run counts on."""
+        waited, patience = (
+            self.recorder.progress.evaluations_since_best,
+            self.plan.config.run.patience,
+        )
+        if patience is None or waited < patience:
+            return None
+        return f"no better top-1 in {counted(waited, 'evaluation')}, which is Run.patience"
+
     def _check_damage(self, steps: int, skipped: int) -> None:
         """Before the steps are recorded, so that no checkpoint holds a stretch of grey images."""
         progress, options = self.recorder.progress, self.plan.config.input
@@ -355,7 +368,7 @@ class TrainingLoop:
                     raise
                 return False
         epoch = self.recorder.close_epoch(scores, plain, self._last_rate(), self.skipped_steps)
-        log.info(_epoch_line(epoch, self.plan.config.recipe.epochs))
+        log.info(epoch_lines(epoch, self.plan.config.recipe.epochs, len(self.plan.data.classes)))
         self.callbacks.call("on_epoch", epoch.to_json())
         return True
 
@@ -371,21 +384,3 @@ class TrainingLoop:
 
     def _count_skipped_steps(self) -> None:
         self.skipped_steps = int(self.state.value(self.state.loss_scaler.skipped_steps))
-
-
-def _epoch_line(epoch: Epoch, epochs: float) -> str:
-    def describe(name: str, scores: Scores) -> str:
-        loss = "not finite" if scores.loss is None else f"{scores.loss:.3f}"
-        return f"{name} loss {loss}, top-1 {scores.top_1:.1%}, top-5 {scores.top_5:.1%}"
-
-    parts = [f"Epoch {epoch.epoch:.4g}/{epochs:g}"]
-    parts += [
-        describe(n, s) for n, s in (("train", epoch.train), ("validation", epoch.validation)) if s
-    ]
-    if epoch.plain_validation:
-        parts[-1] += f" ({epoch.evaluation}); plain top-1 {epoch.plain_validation.top_1:.1%}"
-    if epoch.skipped_images:
-        parts.append(f"{epoch.skipped_images:,} damaged images skipped so far")
-    if epoch.dollars is not None:
-        parts.append(format_dollars(epoch.dollars))
-    return " | ".join(parts)

@@ -6,7 +6,7 @@ import tensorflow as tf
 import tf_keras as keras
 
 from trainer.config import Recipe
-from trainer.models.factory import batch_norm_layers
+from trainer.models.factory import batch_norm_layers, head_of
 from trainer.training.optimizers import optimizer_of
 from trainer.training.variables import get, put_if, zeros_like
 
@@ -26,6 +26,8 @@ class Updater:
             "all": lambda weight: True,
         }[recipe.weight_decay_on]
         self._decays = [recipe.weight_decay if is_decayed(w) else 0.0 for w in self.weights]
+        in_head = {id(weight) for weight in head_of(model).weights}
+        self._factors = [recipe.head_rate_factor if id(w) in in_head else 1 for w in self.weights]
 
     @property
     def momentum(self) -> list[tf.Variable]:
@@ -42,9 +44,10 @@ class Updater:
         step = tf.cast(step, tf.float32)
         if self._clip_norm:
             gradients, _ = tf.clip_by_global_norm(gradients, self._clip_norm)
-        for weight, gradient, slots, decay in zip(
-            self.weights, gradients, self.slots, self._decays, strict=True
+        for weight, gradient, slots, decay, factor in zip(
+            self.weights, gradients, self.slots, self._decays, self._factors, strict=True
         ):
-            self._optimizer.apply(weight, gradient, slots, rate, decay, step, enabled)
+            own_rate = rate if factor == 1 else rate * factor
+            self._optimizer.apply(weight, gradient, slots, own_rate, decay, step, enabled)
             if weight.constraint:
                 put_if(enabled, weight, weight.constraint(get(weight)))

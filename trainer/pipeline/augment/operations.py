@@ -8,8 +8,9 @@ from __future__ import annotations
 
 import dataclasses
 import enum
+import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import tensorflow as tf
 
@@ -26,9 +27,9 @@ class Op(enum.IntEnum):
 
 @dataclasses.dataclass(frozen=True)
 class Program:
-    slots: Sequence[frozenset[Op]]
+    slots: tuple[frozenset[Op], ...]
     """For each turn, the operations that an image may get."""
-    fill: Sequence[int] = (0, 0, 0)
+    fill: tuple[int, ...] = (0, 0, 0)
     nearest: bool = False
     """Whether warps take the nearest pixel. Otherwise they are bilinear."""
 
@@ -69,6 +70,16 @@ def apply(
                 chosen = tf.reduce_any(turn.ops[:, None] == sorted(map(int, its_ops)), 1)
                 pixels = _where(chosen, kernel, turn, pixels, branch)
     return tf.cast(tf.stack(_unpacked(pixels), -1), tf.uint8)
+
+
+@functools.cache  # Tracing and compiling it takes seconds.
+def for_one_image(program: Program) -> Callable[[tf.Tensor, tf.Tensor, tf.Tensor], tf.Tensor]:
+    """As a host's threads run it."""
+
+    def changed(image: tf.Tensor, ops: tf.Tensor, amounts: tf.Tensor) -> tf.Tensor:
+        return apply(program, image[None], ops[None], amounts[None], branch=True)[0]
+
+    return tf.function(changed, jit_compile=True, autograph=False)
 
 
 def _where(

@@ -96,13 +96,13 @@ def _jitter_of(options: Input) -> dict[Op, float]:
 
 
 def program_of(options: Input) -> Program:
-    jitter = [frozenset(_jitter_of(options))] * len(_jitter_of(options))
+    jitter = (frozenset(_jitter_of(options)),) * len(_jitter_of(options))
     if not (policy := _policy_of(options)):
         return Program(jitter)
     ops = frozenset(policy.amounts(tf.zeros([]), tf.zeros([]), 0))
-    mean = [min(max(round(255 * share), 0), 255) for share in options.mean]
-    fill = mean if policy.fill is None else [policy.fill] * 3
-    return Program([ops] * policy.turns(options) + jitter, fill, policy.nearest)
+    mean = tuple(min(max(round(255 * share), 0), 255) for share in options.mean)
+    fill = mean if policy.fill is None else (policy.fill,) * 3
+    return Program((ops,) * policy.turns(options) + jitter, fill, policy.nearest)
 
 
 def operations(options: Input, rows: int, size: int, seed: tf.Tensor) -> Drawn:

@@ -1,0 +1,100 @@
+"""Writes a classifier into a local folder, in each format of `export`."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import logging
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+import safetensors.numpy
+import tensorflow as tf
+
+from trainer.errors import UsageError
+from trainer.inference.classifier import Classifier
+from trainer.models import pretrained
+from trainer.models.torch_format import to_torch
+from trainer.runs.trained_model import TrainedModel
+
+Written = tuple[str, list[str]]
+"""The file or folder, and what its reader needs to know."""
+
+_ONNX_OPSET = 17
+
+
+def _saved_model(classifier: Classifier, _trained: TrainedModel, folder: Path) -> Written:
+    classifier.save(str(folder))
+    return "", []
+
+
+def _safetensors(classifier: Classifier, trained: TrainedModel, folder: Path) -> Written:
+    tensors = to_torch(trained.config.model.name, classifier.tensors)
+    metadata = pretrained.metadata(trained.config, trained.classes)
+    (folder / pretrained.FILE_NAME).write_bytes(safetensors.numpy.save(tensors, metadata))
+    return pretrained.FILE_NAME, []
+
+
+def _keras(classifier: Classifier, trained: TrainedModel, folder: Path) -> Written:
+    from trainer.inference import keras_model
+
+    config, notes = trained.config, []
+    if config.input.eval_flip:
+        notes.append("The Keras model sees one view. Average its logits with the flipped image's.")
+    try:
+        keras_model.in_keras_3(classifier.model, config).save(folder / "model.keras")
+    except keras_model.Untranslatable as lack:
+        keras_model.from_pixels(classifier.model, config).save(
+            folder / "tf_keras", save_format="tf"
+        )
+        return "tf_keras", [
+            f"There is no model.keras, since Keras 3 has no {lack}. Open the folder tf_keras with "
+            "tf_keras.models.load_model.",
+            *notes,
+        ]
+    return "model.keras", notes
+
+
+def _onnx(classifier: Classifier, _trained: TrainedModel, folder: Path) -> Written:
+    import tf2onnx
+    from onnx.defs import has
+
+    logging.getLogger("tf2onnx").setLevel(logging.CRITICAL)
+    model, _ = tf2onnx.convert.from_function(
+        classifier.from_pixels, [classifier.pixels], _ONNX_OPSET
+    )
+    # It leaves an operation that it does not know in the graph, where no runtime knows it either.
+    if unknown := {node.op_type for node in model.graph.node if not has(node.op_type)}:
+        raise UsageError(
+            f"ONNX has no {min(unknown)}, which this model uses. Choose another format."
+        )
+    (folder / "model.onnx").write_bytes(model.SerializeToString())
+    return "model.onnx", []
+
+
+def _tflite(classifier: Classifier, _trained: TrainedModel, folder: Path) -> Written:
+    module = tf.Module()
+    module.weights, module.from_pixels = list(classifier.model.variables), classifier.from_pixels
+    with tempfile.TemporaryDirectory() as scratch, contextlib.redirect_stdout(io.StringIO()):
+        tf.saved_model.save(module, scratch, classifier.from_pixels)
+        try:
+            content = tf.lite.TFLiteConverter.from_saved_model(scratch).convert()
+        except Exception as error:  # The class of its errors is private.
+            reason = next(
+                (line for line in str(error).splitlines() if "TF Select ops" in line), error
+            )
+            raise UsageError(
+                f"LiteRT cannot run this model ({str(reason)[:200]}). Choose another format."
+            ) from None
+    (folder / "model.tflite").write_bytes(content)
+    return "model.tflite", []
+
+
+WRITERS: dict[str, Callable[[Classifier, TrainedModel, Path], Written]] = {
+    "savedmodel": _saved_model,
+    "keras": _keras,
+    "onnx": _onnx,
+    "tflite": _tflite,
+    "safetensors": _safetensors,
+}

@@ -1,0 +1,104 @@
+"""The network as plain Keras 3 layers, or else in the format that `tf_keras` opens."""
+
+from __future__ import annotations
+
+import inspect
+from typing import Any
+
+import keras
+import numpy as np
+import tf_keras
+
+from trainer.config import Config
+from trainer.models.layers import DropByImage, SeededDropout
+from trainer.models.resnet import Blur
+
+_TOLERANCE = 1e-3  # Of the logits' size.
+_OF_TRAINING = ("_initializer", "_regularizer", "_constraint", "dtype", "trainable")
+
+
+class Untranslatable(Exception):
+    """Its text says what Keras 3 lacks."""
+
+
+def from_pixels(model: tf_keras.Model, config: Config) -> tf_keras.Model:
+    pixels = tf_keras.Input(_shape(config), name="pixels")
+    return tf_keras.Model(pixels, model(tf_keras.layers.Rescaling(**_rescaling(config))(pixels)))
+
+
+def in_keras_3(model: tf_keras.Model, config: Config) -> keras.Model:
+    """Layer by layer, and only if the two then compute the same."""
+    pixels = keras.Input(_shape(config), name="pixels")
+    normalised = keras.layers.Rescaling(**_rescaling(config), name="normalise")(pixels)
+    translated = keras.Model(pixels, _applied(model, normalised), name=model.name)
+    size = config.input.eval_size
+    trial = np.random.default_rng(0).uniform(0, 255, (2, size, size, 3)).astype(np.float32)
+    expected, found = (np.array(m(trial)) for m in (from_pixels(model, config), translated))
+    if not np.abs(found - expected).max() <= _TOLERANCE * max(np.abs(expected).max(), 1):
+        raise Untranslatable("layers that compute the same")
+    return translated
+
+
+def _shape(config: Config) -> tuple[int | None, int | None, int]:
+    size = None if config.model.takes_any_size else config.input.eval_size
+    return size, size, 3
+
+
+def _rescaling(config: Config) -> dict[str, list[float]]:
+    mean, std = np.array(config.input.mean), np.array(config.input.std)
+    return {"scale": (1 / (255 * std)).tolist(), "offset": (-mean / std).tolist()}
+
+
+def _applied(layer: Any, inputs: Any) -> Any:
+    if isinstance(layer, tf_keras.Sequential):
+        for inner in layer.layers:
+            inputs = _applied(inner, inputs)
+        return inputs
+    if isinstance(layer, tf_keras.Model) and layer.inputs and len(layer.inputs) == 1:
+        return _graph(layer, inputs)
+    if isinstance(layer, DropByImage | SeededDropout):
+        whole = isinstance(layer, DropByImage) and layer.whole
+        return keras.layers.Dropout(layer.rate, (None, 1, 1, 1) if whole else None)(inputs)
+    if isinstance(layer, Blur):
+        blur = keras.layers.DepthwiseConv2D(3, layer.stride, use_bias=False, trainable=False)
+        outputs = blur(keras.layers.ZeroPadding2D(1)(inputs))
+        blur.set_weights([Blur.kernel(inputs.shape[-1])])
+        return outputs
+    return _standard(layer, inputs)
+
+
+def _graph(model: tf_keras.Model, inputs: Any) -> Any:
+    made = {id(model.inputs[0]): inputs}
+    for layer in model.layers[1:]:
+        node = layer.inbound_nodes[0]
+        given = node.input_tensors
+        sources = given if isinstance(given, list) else [given]
+        if isinstance(node.outputs, list | dict) or any(id(one) not in made for one in sources):
+            raise Untranslatable(f"counterpart of {layer.name}")
+        ours = [made[id(one)] for one in sources]
+        made[id(node.outputs)] = _applied(layer, ours if isinstance(given, list) else ours[0])
+    if id(model.outputs[0]) not in made:
+        raise Untranslatable("counterpart of a layer that is used twice")
+    return made[id(model.outputs[0])]
+
+
+def _standard(layer: Any, inputs: Any) -> Any:
+    name = type(layer).__name__
+    kind = getattr(keras.layers, name, None)
+    if kind is None or name == "Lambda" or not type(layer).__module__.startswith("tf_keras."):
+        raise Untranslatable(f"{name} layer")
+    accepted = {"name", *inspect.signature(kind.__init__).parameters}
+    settings = {
+        k: v
+        for k, v in layer.get_config().items()
+        if k in accepted and not k.endswith(_OF_TRAINING)
+    }
+    if name == "BatchNormalization":
+        [settings["axis"]] = settings["axis"]
+    try:
+        counterpart = kind(**settings)
+        outputs = counterpart(inputs)
+        counterpart.set_weights(layer.get_weights())
+    except (ValueError, TypeError) as error:
+        raise Untranslatable(f"{name} layer like {layer.name}") from error
+    return outputs

@@ -1,0 +1,37 @@
+"""A sheet of the validation images that the model gets wrong most confidently."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import tensorflow as tf
+from PIL import Image
+
+from trainer.config import Input
+from trainer.datasets import contact_sheet
+from trainer.datasets.labels.classes import readable_name
+from trainer.datasets.split import Split
+from trainer.pipeline.readers import reader_of
+from trainer.pipeline.transforms import evaluation_crop
+from trainer.training import breakdown
+from trainer.training.breakdown import Prediction
+
+_SHOWN = 32
+
+
+def write(
+    path: str, predictions: Sequence[Prediction], classes: list[str], split: Split, options: Input
+) -> None:
+    wrong = sorted((p for p in predictions if p.rank), key=lambda p: (-p.probability, p.number))
+    reader, files, tiles = reader_of(split), list(split.file_names()), []
+    with tf.device("CPU:0"):
+        open_image = reader.opener()
+        cropped = tf.function(lambda item: evaluation_crop(open_image(item)[0], options))
+        for mistake in wrong[:_SHOWN]:
+            [item] = reader.in_order(mistake.number, mistake.number + 1)
+            label, guess = (readable_name(classes[i]) for i in (mistake.label, mistake.predicted))
+            file = files[mistake.number].rpartition("/")[2]
+            captions = [f"{mistake.probability:.0%} {guess}", f"label: {label}", file]
+            tiles.append((Image.fromarray(cropped(item).numpy()), captions))
+    title = f"The {len(tiles)} most confident of {len(wrong):,} mistakes, as the network saw them"
+    breakdown.write_picture(path, contact_sheet.captioned(tiles, title if wrong else "No mistakes"))
