@@ -20,7 +20,7 @@ OPTIMIZERS = {"sgd": (0.1 * BATCH / 256, 2e-5), "adamw": (1e-3, 0.05)}
 def train(given: argparse.Namespace) -> dict[str, float]:
     sets = {split: create_dataset("", str(given.data), split) for split in ("train", "val")}
     classes = len(sets["train"].reader.class_to_idx)
-    model = timm.create_model(given.weights, pretrained=True, num_classes=classes)
+    model = timm.create_model(f"hf-hub:{given.weights}", pretrained=True, num_classes=classes)
     model.to(memory_format=torch.channels_last)
     options = resolve_model_data_config(model) | {"input_size": given.size, "batch_size": BATCH}
     options |= {"use_prefetcher": False, "num_workers": 0, "persistent_workers": False}

@@ -9,6 +9,7 @@ import tensorflow as tf
 
 import trainer
 from tests.support import runs
+from tests.training.test_resume import EVERY_STEP, interrupted
 from trainer.config import Config
 from trainer.errors import UsageError
 from trainer.models.factory import build_model
@@ -46,7 +47,7 @@ def slow_but(quick, names):
     return [n if n in quick else pytest.param(n, marks=pytest.mark.slow) for n in names]
 
 
-@pytest.mark.parametrize("name", slow_but(PUBLISHED, PUBLISHED | SIBLINGS))
+@pytest.mark.parametrize("name", slow_but(["efficientnet_b0"], PUBLISHED | SIBLINGS))
 def test_the_published_size_with_float32_logits_and_no_hidden_state(name):
     depth = {} if name == "mobilenet_v1" else {"Model.stochastic_depth": 0.1}
     config = Config().updated({"Model.name": name, **depth})
@@ -71,7 +72,8 @@ def test_the_published_size_with_float32_logits_and_no_hidden_state(name):
     assert graph.inputs[1].consumers()
 
 
-@pytest.mark.parametrize("name", slow_but(["vit_ti16"], ["vit_ti16", *PUBLISHED]))
+@pytest.mark.slow
+@pytest.mark.parametrize("name", PUBLISHED)
 def test_it_trains_evaluates_and_exports(folders, tmp_path, name):
     settings = {
         "Model.name": name,
@@ -89,6 +91,27 @@ def test_it_trains_evaluates_and_exports(folders, tmp_path, name):
     assert predicted["top"][0]["probability"] == pytest.approx(
         float(served["scores"][0, 0]), abs=1e-5
     )
+
+
+@pytest.mark.slow
+def test_it_resumes_to_the_same_bits_on_replicas_in_mixed_precision(folders, tmp_path, monkeypatch):
+    settings = EVERY_STEP | {
+        "Model.name": "mobilenet_v3_small",
+        "Model.stochastic_depth": 0.3,
+        "Recipe.epochs": 0.5,
+        "Recipe.learning_rate": 0.1,
+        "Runtime.num_devices": 2,
+        "Runtime.precision": "mixed_bfloat16",
+    }
+    whole = runs.train(folders, tmp_path / "whole", settings, None)
+    interrupted(monkeypatch, 1, folders, tmp_path / "resumed", settings, None)
+    assert (
+        runs.train(folders, tmp_path / "resumed", settings, None)["weights_sha256"]
+        == whole["weights_sha256"]
+    )
+    assert trainer.load_model(
+        trainer.load_config([], {"Run.model_dir": tmp_path / "whole"})
+    ).classes
 
 
 def test_model_garden_is_imported_only_for_its_own_networks():

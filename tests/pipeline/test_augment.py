@@ -103,7 +103,9 @@ def test_an_erased_rectangle_normalises_to_zero():
     assert (shares[shares > 0].min(), shares.max()) == pytest.approx((0.02, 0.33), abs=0.015)
 
 
-@pytest.mark.parametrize("policy", ["rand_augment", "garden_rand_augment"])
+@pytest.mark.parametrize(
+    "policy", ["rand_augment", pytest.param("garden_rand_augment", marks=pytest.mark.slow)]
+)
 def test_an_image_is_augmented_alike_on_the_host_and_on_any_device(folders, policy):
     split = open_images(discover(str(folders)), Request()).in_place("train")
     options = Input(augment=policy, color_jitter=(0.2, 0, 0, 0.1), erase_probability=0.5)

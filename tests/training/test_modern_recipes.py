@@ -138,14 +138,12 @@ def test_all_parts_resume_exactly_and_on_two_workers(shards, tmp_path, monkeypat
     assert workers[0].result()["weights_sha256"] == resumed["weights_sha256"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "arrangement",
     [
         {"Runtime.precision": "mixed_float16", "Runtime.xla": True, "Runtime.resize_on": "device"},
-        pytest.param(
-            {"Runtime.precision": "mixed_bfloat16", "Runtime.strategy": "central_storage"},
-            marks=pytest.mark.slow,
-        ),
+        {"Runtime.precision": "mixed_bfloat16", "Runtime.strategy": "central_storage"},
     ],
 )
 def test_all_parts_learn_together(folders, tmp_path, arrangement):
@@ -214,16 +212,26 @@ def test_a_recipes_loss_curve_is_the_stored_one(shards, tmp_path, name):
         np.testing.assert_allclose(curve, stored[name], atol=5e-4)
 
 
-def test_a_run_of_fast_begun_with_bilinear_resizing_keeps_it(folders, tmp_path, monkeypatch):
-    small = {"Model.blur": False, "Input.start_image_size": 12, "Input.eval_image_size": None}
-    bindings = runs.bindings(folders, tmp_path, small | {"Recipe.epochs": 1})
-    earlier = [*bindings, "Input.resize_method = 'bilinear'"]
-    begun = trainer.train(trainer.load_config(["recipes/fast.gin"], earlier))
-    today = trainer.load_config(["recipes/fast.gin"], bindings)
-    assert today.input.resize_method == "area"
+@pytest.mark.parametrize(
+    ("file", "earlier"),
+    [
+        ("recipes/fast.gin", {"Input.resize_method": "bilinear"}),
+        (
+            "finetune.gin",
+            {"Recipe.optimizer": "sgd", "Recipe.weight_decay": 1e-4}
+            | {"Recipe.head_rate_factor": 1, "Recipe.class_weights": None},
+        ),
+    ],
+)
+def test_a_run_keeps_what_a_shipped_file_said_when_it_began(folders, tmp_path, file, earlier):
+    small = {"Model.blur": False, "Input.start_image_size": None, "Input.eval_image_size": None}
+    today = trainer.load_config(
+        [file], runs.bindings(folders, tmp_path, small | {"Recipe.epochs": 0.2})
+    )
+    begun = trainer.train(today.updated(earlier))
     assert trainer.train(today)["weights_sha256"] == begun["weights_sha256"]
-    with pytest.raises(UsageError, match="was 'bilinear', now 'area'"):
-        trainer.train(today.updated({"Input.resize_method": "area"}))
+    with pytest.raises(UsageError, match="holds a run with other settings"):
+        trainer.train(today.updated({key: today.settings()[key] for key in earlier}))
 
 
 def test_a_tpu_leaves_the_operations_to_its_host():

@@ -21,7 +21,17 @@ from trainer.storage.shipped import GIN_DIR
 log = logging.getLogger(__name__)
 
 _SECONDS_FOR_A_FILE_TO_SHOW = 5
-_EARLIER_VALUES = {("recipes/fast.gin", "Input.resize_method"): "bilinear"}
+_EARLIER_VALUES: dict[str, dict[str, Any]] = {
+    "recipes/fast.gin": {"Input.resize_method": "bilinear"},
+    "finetune.gin": {
+        "Recipe.batch_size": 64,
+        "Recipe.optimizer": "sgd",
+        "Recipe.learning_rate": 0.04,
+        "Recipe.head_rate_factor": 1,
+        "Recipe.weight_decay": 1e-4,
+        "Recipe.class_weights": None,
+    },
+}
 _MISREAD = (
     "If the files have not changed, the release that began this run read their labels wrongly, and "
     "its result cannot be trusted. "
@@ -40,12 +50,17 @@ def with_stored_settings(config: Config) -> Config:
 
 
 def as_it_began(config: Config, stored: RunDescription | None) -> Config:
-    """A run keeps the value that a shipped recipe had when it began."""
-    for (file, key), earlier in _EARLIER_VALUES.items():
-        is_from_file = config.origins.get(key, "").startswith(f"{GIN_DIR / file}, ")
-        if stored and is_from_file and stored.settings.get(key) == earlier:
-            log.info("Keeping %s = %r, with which this run of %s began.", key, earlier, file)
-            config = config.updated({key: earlier})
+    """A run keeps the values that a shipped gin file had when it began."""
+    began_with = operative.result_settings(stored.settings) if stored else {}
+    for file, earlier in _EARLIER_VALUES.items():
+        own = {
+            key: value
+            for key, value in earlier.items()
+            if config.origins.get(key, "").startswith(f"{GIN_DIR / file}, ")
+        }
+        if own and own.items() <= began_with.items():
+            log.info("This run began with an earlier %s, and keeps its %s.", file, ", ".join(own))
+            config = config.updated(own)
     return config
 
 

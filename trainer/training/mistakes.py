@@ -11,6 +11,7 @@ from trainer.config import Input
 from trainer.datasets import contact_sheet
 from trainer.datasets.labels.classes import readable_name
 from trainer.datasets.split import Split
+from trainer.monitor import counted
 from trainer.pipeline.readers import reader_of
 from trainer.pipeline.transforms import evaluation_crop
 from trainer.training import breakdown
@@ -33,5 +34,5 @@ def write(
             file = files[mistake.number].rpartition("/")[2]
             captions = [f"{mistake.probability:.0%} {guess}", f"label: {label}", file]
             tiles.append((Image.fromarray(cropped(item).numpy()), captions))
-    title = f"The {len(tiles)} most confident of {len(wrong):,} mistakes, as the network saw them"
-    breakdown.write_picture(path, contact_sheet.captioned(tiles, title if wrong else "No mistakes"))
+    title = f"{counted(len(wrong), 'mistake')}, the most confident first, as the network saw them"
+    breakdown.write_picture(path, contact_sheet.captioned(tiles, title))

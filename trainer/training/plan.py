@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 _MEMORY_PER_ACTIVATION = {True: 2.3, False: 3.2}
 _COPIES_OF_A_WEIGHT = 4  # Itself, its gradient, an accumulator and a packed gradient.
 _USABLE_MEMORY = 0.9
-_HIGH_FOR_ADAM = 0.05
+_HIGH_FOR_ADAM = 0.02
 
 
 @dataclasses.dataclass(frozen=True)
