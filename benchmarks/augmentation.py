@@ -22,7 +22,7 @@ import tensorflow as tf  # noqa: E402
 
 from benchmarks.pillow_operations import AMOUNTS, differences  # noqa: E402
 from trainer.pipeline import batches, mixing  # noqa: E402
-from trainer.pipeline.augment import operations, policies  # noqa: E402
+from trainer.pipeline.augment import policies  # noqa: E402
 from trainer.pipeline.augment.operations import Op  # noqa: E402
 from trainer.pipeline.order import Stream  # noqa: E402
 
@@ -82,31 +82,21 @@ def speed(folder: Path) -> None:
     with tempfile.NamedTemporaryFile(suffix=".npy") as file:
         np.save(file.name, np.stack(photographs(folder)))
         script = ("benchmarks/peers/timm_augment.py", "speed", file.name)
-        ours = ("-m", "benchmarks.augmentation", file.name, "--play")
         sides = {
             "timm": [Player(*script, python=PEERS_PYTHON, core=0)],
-            "ours, as a host runs it": [Player(*ours, "host", core=0)],
-            "ours, as a GPU runs it": [Player(*ours, "device", core=0)],
+            "ours": [Player("-m", "benchmarks.augmentation", file.name, "--play", core=0)],
         }
         take_turns(sides, ["images/CPU-s"], rounds=5, turns_per_round=3)
 
 
-def play(file: Path, resize_on: str) -> None:
+def play(file: Path) -> None:
+    """As a host runs it. A GPU's form runs every kernel on every image, too slow for a CPU."""
     images, options = np.load(file), OPTIONS["rand_augment"]
     rows = len(images)
     same = tf.data.Dataset.from_tensors({"image": images, "label": tf.range(rows)}).repeat()
     drawn = mixing.added_to(same, Stream(0, rows, range(rows), 0, 16), options, SIZE)
-    if resize_on == "host":
-        ready = iter(batches.augmented_where_resized(drawn, options, "host"))
-        serve(lambda: next(ready), rows)
-
-    @tf.function(jit_compile=True)
-    def whole(batch: dict) -> tf.Tensor:
-        program = policies.program_of(options)
-        return operations.apply(program, batch["image"], batch["ops"], batch["amounts"])
-
-    ready = iter(drawn)
-    serve(lambda: whole(next(ready)), rows)
+    ready = iter(batches.augmented_where_resized(drawn, options, "host"))
+    serve(lambda: next(ready), rows)
 
 
 PARTS = {"pixels": pixels, "choices": choices, "speed": speed}
@@ -115,10 +105,10 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("jpegs", type=Path)
     parser.add_argument("--only", choices=PARTS)
-    parser.add_argument("--play", help=argparse.SUPPRESS)
+    parser.add_argument("--play", action="store_true", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.play:
-        play(arguments.jpegs, arguments.play)
+        play(arguments.jpegs)
     for name, compare in PARTS.items():
         if arguments.only in (None, name):
             compare(arguments.jpegs)

@@ -38,7 +38,12 @@ RECIPES = {
     "cosine": [],
     "lars": [],
     # Above 32 px the last stage would meet kernel weights that 32 px never trains.
-    "fast": ["Input.start_image_size = 24", "Input.image_size = 28", "Input.eval_image_size = 32"],
+    "fast": [
+        "Input.start_image_size = 24",
+        "Input.image_size = 28",
+        "Input.eval_image_size = 32",
+        "Input.resize_method = 'bilinear'",
+    ],
 }
 
 

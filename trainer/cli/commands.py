@@ -51,14 +51,14 @@ def _config(arguments: Namespace) -> Config:
     return config.updated(platform.defaults | config.chosen() | given)
 
 
-def _accuracy(result: dict[str, Any], which: str = "Top-1") -> str:
+def _accuracy(result: dict[str, Any], when: str = "") -> str:
     def top_5(key: str) -> str:
         return f", top-5 {result[key]:.2%}" if (result["classes"] or 1000) > 5 else ""
 
-    text = f"{which} {result['top_1']:.2%}{top_5('top_5')}"
+    text = f"Top-1 {result['top_1']:.2%}{top_5('top_5')}"
     if result["mean_class_top_1"] is not None:
         text += f", mean per class {result['mean_class_top_1']:.2%}"
-    text += f" on {result['eval_images']:,} validation images"
+    text += f" on {result['eval_images']:,} validation images{when}"
     if result["plain_top_1"] is not None:
         text += f" ({result['evaluation']})\n"
         text += f"Plain top-1 {result['plain_top_1']:.2%}{top_5('plain_top_5')}"
@@ -68,10 +68,10 @@ def _accuracy(result: dict[str, Any], which: str = "Top-1") -> str:
 def _last_and_best(result: dict[str, Any]) -> list[str]:
     if not result["eval_images"]:
         return []
-    if result["best_top_1"] <= result["top_1"]:
-        return [_accuracy(result, "Last and best top-1")]
-    best = f"Best top-1 {result['best_top_1']:.2%} at step {result['best_step']:,}"
-    return [_accuracy(result, "Last top-1"), f"{best}; --checkpoint best evaluates or exports it"]
+    best = f"Best top-1 {result['best_top_1']:.2%}, at step {result['best_step']:,}"
+    if result["best_top_1"] > result["top_1"]:
+        best += "; --checkpoint best evaluates or exports it"
+    return [_accuracy(result, " at the last evaluation"), best]
 
 
 def train(arguments: Namespace, monitor: Monitor) -> Outcome:

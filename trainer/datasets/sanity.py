@@ -62,8 +62,8 @@ def check_labels(images: ImageSet, source: Source, request: Request) -> None:
         most, least = (pick(counts, key=counts.__getitem__) for pick in (max, min))
         images.notes.append(
             f"The training classes are imbalanced: {printable(most)} has {counts[most]:,} images "
-            f"and {printable(least)} has {counts[least]:,}. Top-1 can hide that small classes fail, "
-            "so go by the mean per class. Recipe.class_weights = 'balanced' helps them."
+            f"and {printable(least)} has {counts[least]:,}. Top-1 can hide that small classes "
+            "fail, so go by the mean per class. Recipe.class_weights = 'balanced' helps them."
         )
 
 
