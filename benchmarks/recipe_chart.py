@@ -16,7 +16,14 @@ from trainer.models.footprint import footprints_of
 from trainer.training.timeline import Timeline, training_sizes
 
 # Where a label would meet another, in points from its mark.
-OFFSETS = {"lars_2024": (-8, -15), "lars": (-4, 7), "cosine 50": (6, -10), "fast": (-26, 5)}
+OFFSETS = {
+    "lars_2024": (-55, -3),
+    "lars": (-9, 7),
+    "cosine 50": (-14, -15),
+    "fast": (-26, 5),
+    "fast 56": (-54, 4),
+    "fast 88": (-22, 7),
+}
 
 
 def exaflops(recipe: str, epochs: str) -> float:

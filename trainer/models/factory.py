@@ -76,7 +76,9 @@ def with_embeddings(
 
 
 def batch_norm_layers(model: keras.Model) -> list[Any]:
-    return [m for m in nested_layers(model) if isinstance(m, keras.layers.BatchNormalization)]
+    # Model Garden's blocks hold some that they never call.
+    norms = (m for m in nested_layers(model) if isinstance(m, keras.layers.BatchNormalization))
+    return [norm for norm in norms if norm.built]
 
 
 def named_variables(model: keras.Model) -> dict[str, Any]:
