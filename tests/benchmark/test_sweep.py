@@ -23,6 +23,7 @@ from trainer.runtime import machine
 QUICK = {"Benchmark.runs": 3, "Benchmark.steps": 4, "Benchmark.warmup_steps": 1}
 
 
+@pytest.mark.slow
 def test_a_sweep_records_every_outcome_and_resumes(shards, tmp_path, processes):
     settings = QUICK | {
         "Benchmark.batch_sizes": [4],
@@ -74,6 +75,7 @@ def test_a_sweep_records_every_outcome_and_resumes(shards, tmp_path, processes):
         sweep.benchmark(changed, str(output), Monitor())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("network", "settings", "status", "reason"),
     [

@@ -33,6 +33,7 @@ def test_the_wheel_holds_every_file(wheel):
     assert {n for n in zipfile.ZipFile(wheel).namelist() if n.startswith("trainer/")} == expected
 
 
+@pytest.mark.slow
 def test_the_demo_is_found_outside_the_checkout(wheel, tmp_path, processes):
     zipfile.ZipFile(wheel).extractall(tmp_path / "site")
     job = processes.command(

@@ -60,6 +60,7 @@ def test_flags_beat_bindings_and_the_result_names_tensorboard(folders, tmp_path,
     assert "already finished" in err
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_progress_bar(folders, tmp_path):
     screen, terminal = pty.openpty()
     command = [sys.executable, "-m", "trainer", "train", *flags(runs.bindings(folders, tmp_path))]

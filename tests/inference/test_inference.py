@@ -68,6 +68,7 @@ def test_weights_predict_and_evaluate_as_pytorch_would(weights, tmp_path, comman
     assert scores["loss"] == pytest.approx(-np.log(probabilities[1]), rel=1e-3)
 
 
+@pytest.mark.slow
 def test_fine_tuning_keeps_the_body_and_the_export_loads_again(weights, folders, tmp_path, command):
     run, exported = tmp_path / "run", tmp_path / "exported"
     short = flags(["Recipe.batch_size=24", "Recipe.epochs=1", "Input.image_size=32"])
@@ -99,6 +100,7 @@ def test_fine_tuning_keeps_the_body_and_the_export_loads_again(weights, folders,
     assert again["loss"] == pytest.approx(runs.history(run)[-1]["validation"]["loss"], rel=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [

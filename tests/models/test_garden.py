@@ -98,6 +98,7 @@ def test_it_resumes_to_the_same_bits_on_replicas_in_mixed_precision(folders, tmp
     settings = EVERY_STEP | {
         "Model.name": "mobilenet_v3_small",
         "Model.stochastic_depth": 0.3,
+        "Input.image_size": 64,  # Batch norm over four values alone makes the gradients explode.
         "Recipe.epochs": 0.5,
         "Recipe.learning_rate": 0.1,
         "Runtime.num_devices": 2,

@@ -39,6 +39,7 @@ def test_equal_even_with_ties_and_zeros(layer, plain, shape, dtype):
     np.testing.assert_equal(found, value_and_gradient(plain, x, False))
 
 
+@pytest.mark.slow
 def test_a_resnet_keeps_its_variables_and_its_gradients():
     config = Config(model=Model(name="resnet18", zero_gamma=False))
     images, results = tf.random.stateless_normal((4, 40, 40, 3), (0, 0)), []

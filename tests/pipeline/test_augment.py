@@ -122,6 +122,7 @@ def test_an_image_is_augmented_alike_on_the_host_and_on_any_device(folders, poli
     assert np.mean(pixels(range(16), 16, "host", options=Input()) == on_host) < 0.3
 
 
+@pytest.mark.slow
 def test_gardens_policy_changes_a_photograph_as_model_garden_does(photos):
     from official.vision.ops import augment
 

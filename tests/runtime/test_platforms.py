@@ -18,6 +18,7 @@ from trainer.runtime.cluster import Cluster, read_cluster
 from trainer.runtime.devices import Devices
 
 
+@pytest.mark.slow
 def test_vertex_ai(folders, tmp_path, monkeypatch):
     for name in ("MODEL", "CHECKPOINT", "TENSORBOARD_LOG"):
         monkeypatch.setenv(f"AIP_{name}_DIR", f"{tmp_path}/{name}/")

@@ -83,6 +83,7 @@ def test_environment_before_import(monkeypatch):
     assert "TF_PLUGGABLE_DEVICE_LIBRARY_PATH" not in os.environ
 
 
+@pytest.mark.slow
 def test_the_whole_resnet50_step_is_one_static_xla_program_in_bfloat16():
     rig = Rig({"Runtime.precision": "mixed_bfloat16", "Input.image_size": 32}, network=None)
 
@@ -223,6 +224,7 @@ run()
 """
 
 
+@pytest.mark.slow
 def test_a_host_serves_until_it_is_stopped(processes):
     [address] = free_addresses(1)
     host, port = address.split(":")

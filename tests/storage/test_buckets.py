@@ -28,6 +28,7 @@ def bucket(monkeypatch):
     return f"ram://{uuid.uuid4().hex}"
 
 
+@pytest.mark.slow
 def test_data_config_run_folder_and_report_in_a_bucket(
     bucket, folders, tmp_path, monkeypatch, capsys
 ):

@@ -66,6 +66,7 @@ os._exit(0)
 """
 
 
+@pytest.mark.slow
 def test_tensorflows_gcs_client_fetches_no_blocks(tmp_path, processes, monkeypatch):
     root = tmp_path / "bucket"
     forms.class_folders(root / "files")

@@ -74,6 +74,7 @@ def upload(front, folder, name):
     return f"{front.bucket}/{name}"
 
 
+@pytest.mark.slow
 def test_listings_of_more_than_one_page(front):
     names = [f"{number:04}.jpg" for number in range(1010)]
     Request().each("", lambda name: front.store.write(f"{front.bucket}/a/{name}", b"x"), names)
@@ -98,6 +99,7 @@ def test_staging_follows_the_bucket(front, tmp_path, caplog):
     assert "Staging 1 files" in caplog.text
 
 
+@pytest.mark.slow
 def test_a_new_machine_resumes_through_an_outage(front, shards, tmp_path, monkeypatch, caplog):
     expected = runs.train(shards, tmp_path / "local")
     data_dir, model_dir = upload(front, shards, "data"), f"{front.bucket}/run"

@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
-DEADLINE = 120
+DEADLINE = 300  # Only against a hang: shared cores can make a run several times slower.
 
 
 def free_addresses(count):

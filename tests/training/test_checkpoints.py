@@ -63,6 +63,7 @@ def test_refuses_a_value_that_is_not_finite(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_a_damaged_checkpoint_does_not_push_out_a_sound_one(tmp_path):
     for step in (10, 20):
         Checkpoints(str(tmp_path)).save(checkpoint(step), keep=2)

@@ -111,6 +111,7 @@ def test_packs_come_apart_as_they_went_in(shapes):
         np.testing.assert_array_equal(again, tensor, strict=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("precision", "tolerance"),
     [("mixed_float16", 3e-3), pytest.param("mixed_bfloat16", 3e-2, marks=pytest.mark.slow)],

@@ -44,6 +44,7 @@ def test_equals_numpy(colours, tmp_path, arrangement, resize_by):
     check(tmp_path, list(by_hand.sgd()))
 
 
+@pytest.mark.slow
 def test_equals_numpy_on_two_workers(colours, tmp_path, processes):
     settings = by_hand.SETTINGS | {"Runtime.resize_on": "device"}
     bindings = runs.bindings(colours, tmp_path, settings, "perceptron")
@@ -52,6 +53,7 @@ def test_equals_numpy_on_two_workers(colours, tmp_path, processes):
     check(tmp_path, list(by_hand.sgd()))
 
 
+@pytest.mark.slow
 def test_resumes_exactly_from_a_bucket_while_mixing_and_growing(
     folders, decoded, tmp_path, monkeypatch
 ):
@@ -110,6 +112,7 @@ def test_pixels_altered_in_mid_run_reach_no_checkpoint(decoded, tmp_path, monkey
     assert runs.checkpoint_steps(tmp_path / "run") == [0, 6]
 
 
+@pytest.mark.slow
 def test_a_file_cut_in_mid_run_is_named_and_gives_no_bus_error(tmp_path, processes):
     # One long epoch, so that the cut is met by a read and not by the check before a save.
     source = data.class_folders(tmp_path / "source", train=6000)

@@ -43,6 +43,7 @@ def configured(data_dir, model_dir, settings, files=()):
     return trainer.load_config(files, runs.SMALL | paths | builder | settings)
 
 
+@pytest.mark.slow
 def test_the_examples_train_stop_and_resume_to_the_same_bits(page, folders, tmp_path):
     files = [page / f"my_{name}.gin" for name in ("net", "loss", "augment", "optimizer")]
     both = {"Runtime.num_devices": 2, "Runtime.accumulation_steps": 2, "Input.mixup_alpha": 0.3}
@@ -69,6 +70,7 @@ def test_the_examples_train_stop_and_resume_to_the_same_bits(page, folders, tmp_
     assert scores["top_1"] == whole["top_1"]
 
 
+@pytest.mark.slow
 def test_the_script_and_the_mlflow_example(page, folders, tmp_path, processes):
     (tmp_path / "photos").symlink_to(folders)
     small = "".join(f"{key} = {value!r}\n" for key, value in runs.SMALL.items())
@@ -106,6 +108,7 @@ print(json.dumps([
     assert printed.startswith("epoch 1.0 {") and (tmp_path / "exported/saved_model.pb").exists()
 
 
+@pytest.mark.slow
 def test_a_loss_gets_smoothed_and_mixed_targets(folders, tmp_path):
     def loss(logits, targets):
         return tf.nn.softmax_cross_entropy_with_logits(targets, logits)
@@ -160,6 +163,7 @@ class Recording(trainer.Callback):
             raise KeyError("no such dashboard")
 
 
+@pytest.mark.slow
 def test_callbacks_see_the_run_and_one_that_raises_loses_nothing(folders, tmp_path):
     config = configured(folders, tmp_path, {"Runtime.steps_per_loop": 4})
     with pytest.raises(TrainerError, match=r"on_steps failed \(KeyError.*test_extending.py, line"):

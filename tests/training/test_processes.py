@@ -38,6 +38,7 @@ def test_a_signal_during_start_up(shards, tmp_path, processes, number):
     assert job.result(128 + number)["status"] == "stopped"
 
 
+@pytest.mark.slow
 def test_a_signal_does_not_wait_for_a_compile(shards, tmp_path, processes):
     job = processes.train(runs.bindings(shards, tmp_path, network="slow_to_start"))
     job.until_logged("in native code")
@@ -61,6 +62,7 @@ def test_a_worker_that_can_call_but_not_be_called_is_named():
             assert f"Cannot reach worker 1 ({addresses[1]})" in message
 
 
+@pytest.mark.slow
 def test_a_second_ctrl_c_exits_from_inside_a_loop(shards, tmp_path, processes):
     # Huge images make the first step last for about a minute.
     folder = data.write_folders(tmp_path / "data", {"val": data.pictures(3, 0)})
@@ -77,6 +79,7 @@ def test_a_second_ctrl_c_exits_from_inside_a_loop(shards, tmp_path, processes):
     assert runs.checkpoint_steps(tmp_path / "run") == [0]
 
 
+@pytest.mark.slow
 def test_a_signal_to_one_worker_stops_all_and_a_death_is_named(shards, tmp_path, processes):
     bindings = runs.bindings(shards, tmp_path, LONG)
     chief, other = processes.workers(bindings, bindings)
