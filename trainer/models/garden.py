@@ -34,8 +34,9 @@ def garden_model(config: Model, num_classes: int, image_size: int) -> keras.Mode
     for layer in nested_layers(backbone):
         if isinstance(layer, StochasticDepth):  # Its own draws are in no checkpoint.
             layer.call = DropByImage(drop_rate(layer) or 0, whole=True).call
-    levels = backbone(images)
-    features = keras.layers.GlobalAveragePooling2D()(levels[max(levels)])
+    # Saved as one of Model Garden's classes, it would open only where that is imported.
+    body = keras.Model(backbone.input, backbone.output[max(backbone.output)], name="backbone")
+    features = keras.layers.GlobalAveragePooling2D()(body(images))
     logits = classifier(num_classes)(with_dropout(features, dropout))
     return keras.Model(images, logits, name=config.name)
 
