@@ -181,6 +181,7 @@ def test_a_mixed_image_is_scored_against_both_labels():
     assert loss == pytest.approx(-np.sum(targets * np.log(probabilities)), rel=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "arrangement",
     [
