@@ -103,7 +103,8 @@ def test_a_real_tensorboard_serves_the_curves(finished, processes):
         f"by_{axis}/{name}" for axis in ("step", "epoch") for name in ("loss", "top_1", "top_5")
     }
     server.until(lambda: set(get("scalars/tags")["train"]) > shared)
-    assert set(get("scalars/tags")["validation"]) == shared
+    by_class = {"by_step/mean_class_top_1", "by_epoch/mean_class_top_1"}
+    assert set(get("scalars/tags")["validation"]) == shared | by_class
     assert {tag.partition("/")[2] for tag in set(get("scalars/tags")["train"]) - shared} == {
         "learning_rate",
         "loss_scale",
