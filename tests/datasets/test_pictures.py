@@ -116,6 +116,7 @@ def test_what_only_pillow_reads_is_sent_to_prepare():
         )
 
 
+@pytest.mark.slow
 def test_skipping_is_opt_in_counted_and_never_for_validation(tmp_path):
     root = data.class_folders(tmp_path / "data")
     for path in sorted((root / "train/red").iterdir())[:2]:

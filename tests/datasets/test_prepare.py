@@ -103,6 +103,7 @@ def test_refusals_come_before_any_writing(folders, tmp_path, monkeypatch):
     assert contents(tmp_path) == {"thesis.txt": b"mine"}
 
 
+@pytest.mark.slow
 def test_damaged_files_are_named_and_skipped_only_on_request(folders, tmp_path, capsys):
     root = shutil.copytree(folders, tmp_path / "data")
     victims = [min((root / split / "red").iterdir()) for split in ("train", "val")]

@@ -22,6 +22,7 @@ def reader(fetched):
     return RangeReader(fetch, len(CONTENT))
 
 
+@pytest.mark.slow
 @given(st.lists(st.tuples(st.none() | st.integers(0, 5_100_000), st.integers(-1, 20_000))))
 def test_it_reads_as_a_file_does(steps):
     ours, file = reader([]), io.BytesIO(CONTENT)

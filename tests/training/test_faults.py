@@ -166,6 +166,7 @@ def test_names_stay_text_in_the_terminal(tmp_path, capsys):
     assert not any(name in shown for name in names)
 
 
+@pytest.mark.slow
 def test_lost_output_stops_nothing_and_a_hangup_saves(folders, tmp_path):
     # The tests themselves may be running under nohup.
     command = ["env", "--default-signal=HUP", sys.executable, "-m", "trainer", "train", "--json"]
@@ -184,6 +185,7 @@ def test_lost_output_stops_nothing_and_a_hangup_saves(folders, tmp_path):
     assert runs.read_json(tmp_path / "summary.json")["status"] == "stopped"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "code", "said"),
     [

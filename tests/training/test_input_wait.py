@@ -30,6 +30,7 @@ def test_a_slow_feed_is_waited_for(kind, passes):
     assert result.seconds / 2 < result.input_wait_seconds < result.seconds
 
 
+@pytest.mark.slow
 def test_a_fast_feed_is_not_even_on_one_core(shards, tmp_path, processes):
     """There the clock was once read only after the step, which made the share 0.99."""
     settings = {"Recipe.epochs": 4, "Recipe.learning_rate": 0.01}

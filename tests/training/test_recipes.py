@@ -138,6 +138,7 @@ def test_lars_equals_numpy(colours, tmp_path, arrangement, tolerance):
     by_hand.assert_run_matches(tmp_path, list(lars_by_hand(0.3)), tolerance)
 
 
+@pytest.mark.slow
 def test_the_moving_average_equals_numpy_and_is_reported_beside_the_plain_figure(colours, tmp_path):
     settings = by_hand.SETTINGS | {"Recipe.ema_decay": 0.2, "Runtime.num_devices": 2}
     summary = runs.train(colours, tmp_path, settings, "perceptron")

@@ -76,6 +76,7 @@ def test_resumes_exactly(request, tmp_path, monkeypatch, source, settings):
             assert curves[tag] == expected_curves[tag]
 
 
+@pytest.mark.slow
 def test_a_signal_during_evaluation_saves(shards, tmp_path, monkeypatch):
     run, calls = Pass._run, []
 
@@ -95,6 +96,7 @@ def test_a_signal_during_evaluation_saves(shards, tmp_path, monkeypatch):
     )
 
 
+@pytest.mark.slow
 def test_continues_on_other_hardware(shards, tmp_path, monkeypatch, processes):
     def rates(model_dir):
         return runs.curves(model_dir, "train")["optimizer/learning_rate"]

@@ -69,6 +69,7 @@ def test_evaluate_counts_every_image_once(finished, shards, devices, batch):
     assert result["loss"] == pytest.approx(during_training["loss"], rel=1e-5)
 
 
+@pytest.mark.slow
 def test_evaluate_on_workers_of_which_one_gets_no_image(finished, tmp_path, processes):
     data.write_folders(tmp_path, {"val": data.pictures(1, seed=9)})
     bindings = [f"Run.model_dir = '{finished[0]}'", f"Input.data_dir = '{tmp_path}'"]
@@ -76,6 +77,7 @@ def test_evaluate_on_workers_of_which_one_gets_no_image(finished, tmp_path, proc
         assert (worker.result()["eval_images"], worker.result()["top_1"]) == (1, 1)
 
 
+@pytest.mark.slow
 def test_a_real_tensorboard_serves_the_curves(finished, processes):
     model_dir, _ = finished
     [address] = free_addresses(1)
@@ -118,6 +120,7 @@ def test_a_real_tensorboard_serves_the_curves(finished, processes):
     assert "Recipe.epochs = 3" in get("text/text?run=train&tag=operative_config")[0]["text"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("runtime", [{}, {"Runtime.num_devices": 2, "Runtime.xla": True}])
 def test_a_users_layer_may_branch_on_a_tensor(folders, tmp_path, runtime):
     settings = runtime | {"Recipe.epochs": 1}
@@ -138,6 +141,7 @@ def test_dry_run_writes_nothing(folders, tmp_path, caplog):
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.slow
 def test_out_of_memory_names_the_remedy_before_anything_is_written(folders, tmp_path):
     with pytest.raises(OutOfMemory, match=r"batch_size = 8.*accumulation_steps = 2"):
         runs.train(folders, tmp_path, network="greedy")

@@ -39,6 +39,7 @@ def test_equals_numpy(colours, tmp_path, arrangement):
     check(tmp_path, list(by_hand.sgd()))
 
 
+@pytest.mark.slow
 def test_equals_numpy_on_two_workers(colours, tmp_path, processes):
     settings = by_hand.SETTINGS | {"Runtime.accumulation_steps": 2}
     bindings = runs.bindings(colours, tmp_path, settings, "perceptron")
