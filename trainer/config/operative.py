@@ -11,9 +11,7 @@ from typing import Any
 from trainer.config.settings import Config
 from trainer.config.user_code import KEYS, UserCode, described
 
-# These say where the data is and how fast it is read, which may differ between machines.
-_PER_MACHINE = {
-    "Input.data_dir",
+OF_THE_DATA = (
     "Input.train_images",
     "Input.validation_images",
     "Input.num_classes",
@@ -23,14 +21,10 @@ _PER_MACHINE = {
     "Input.image_column",
     "Input.label_column",
     "Input.class_depth",
-    "Input.max_damaged_share",
-    "Input.upright",
-    "Input.scan",
-    "Input.skip_damaged",
-    "Input.staging_dir",
-    "Input.threads",
-    "Input.read_parallelism",
-    "Input.prefetch",
+)
+"""These say how one data set is read."""
+PLACES = (
+    "Input.data_dir",
     "Run.model_dir",
     "Run.output_dir",
     "Run.tensorboard_dir",
@@ -39,6 +33,19 @@ _PER_MACHINE = {
     "Run.confusion_file",
     "Run.mistakes_file",
     "Run.embeddings_file",
+)
+# These say where the data is and how fast it is read, which may differ between machines.
+_PER_MACHINE = {
+    *OF_THE_DATA,
+    *PLACES,
+    "Input.max_damaged_share",
+    "Input.upright",
+    "Input.scan",
+    "Input.skip_damaged",
+    "Input.staging_dir",
+    "Input.threads",
+    "Input.read_parallelism",
+    "Input.prefetch",
     "Run.callbacks",
 }
 # These are answers for one launch; replayed, they would answer a question nobody asked.

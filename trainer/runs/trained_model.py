@@ -9,7 +9,7 @@ import re
 import numpy as np
 
 from trainer import storage
-from trainer.config import Config, loader, user_code
+from trainer.config import Config, loader, operative, user_code
 from trainer.errors import UsageError
 from trainer.models import pretrained
 from trainer.records.run import RunDescription, RunFolder
@@ -20,19 +20,7 @@ log = logging.getLogger(__name__)
 
 _INHERITED = ("Model.", "Recipe.", "Input.")
 # These describe the data that the run trained on, and do not carry over to other data.
-_OF_ITS_DATA = {
-    "Input.train_images",
-    "Input.validation_images",
-    "Input.num_classes",
-    "Input.label_base",
-    "Input.holdout_fraction",
-    "Input.train_path",
-    "Input.validation_path",
-    "Input.class_list",
-    "Input.image_column",
-    "Input.label_column",
-    "Input.class_depth",
-}
+_OF_ITS_DATA = {*operative.OF_THE_DATA, "Input.label_base", "Input.holdout_fraction"}
 _OF_TRAINING_ALONE = {
     "Model.weights": None,
     "Model.freeze": None,

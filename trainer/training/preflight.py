@@ -179,17 +179,7 @@ def _peers(config: Config) -> Peers:
 def _with_absolute_paths(config: Config) -> Config:
     """So that the operative config works from any folder."""
     settings = config.settings()
-    paths = (
-        "Input.data_dir",
-        "Run.model_dir",
-        "Run.output_dir",
-        "Run.tensorboard_dir",
-        "Run.per_class_file",
-        "Run.predictions_file",
-        "Run.confusion_file",
-        "Run.mistakes_file",
-    )
-    absolute = {key: storage.absolute(settings[key]) for key in paths if settings[key]}
+    absolute = {key: storage.absolute(settings[key]) for key in operative.PLACES if settings[key]}
     if config.model.weights:
         absolute["Model.weights"] = pretrained.canonical(config.model.weights)
     return config.updated(absolute)
