@@ -10,8 +10,10 @@ import pytest
 
 import trainer
 from tests.support import by_hand, runs
+from tests.support.processes import flags
 from tests.support.rig import Rig
 from tests.training.test_resume import EVERY_STEP, interrupted
+from trainer.cli.main import main
 from trainer.config import Input, Runtime
 from trainer.errors import UsageError
 from trainer.runtime.choices import Hardware, choose
@@ -225,11 +227,11 @@ def test_a_recipes_loss_curve_is_the_stored_one(shards, tmp_path, name):
 )
 def test_a_run_keeps_what_a_shipped_file_said_when_it_began(folders, tmp_path, file, earlier):
     small = {"Model.blur": False, "Input.start_image_size": None, "Input.eval_image_size": None}
-    today = trainer.load_config(
-        [file], runs.bindings(folders, tmp_path, small | {"Recipe.epochs": 0.2})
-    )
+    bindings = runs.bindings(folders, tmp_path, small | {"Recipe.epochs": 0.2})
+    today = trainer.load_config([file], bindings)
     begun = trainer.train(today.updated(earlier))
     assert trainer.train(today)["weights_sha256"] == begun["weights_sha256"]
+    assert main(["train", "--gin_file", file, *flags(bindings)]) == 0
     with pytest.raises(UsageError, match="holds a run with other settings"):
         trainer.train(today.updated({key: today.settings()[key] for key in earlier}))
 

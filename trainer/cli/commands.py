@@ -48,7 +48,10 @@ def _config(arguments: Namespace) -> Config:
         platform.gin_files + arguments.gin_file, platform.gin_params + arguments.gin_param
     )
     given = {key: value for key, value in flags.items() if value is not None}
-    return config.updated(platform.defaults | config.chosen() | given)
+    # Not set again, so that the settings keep their origins.
+    chosen = config.chosen()
+    unset = {key: value for key, value in platform.defaults.items() if key not in chosen}
+    return config.updated(unset | given)
 
 
 def _accuracy(result: dict[str, Any], when: str = "") -> str:
