@@ -1,8 +1,11 @@
 """Data sets made by repeating a few JPEGs."""
 
+import io
 import random
 import shutil
 from pathlib import Path
+
+from PIL import Image, ImageOps
 
 from trainer.datasets.formats.tfrecords import RecordSplit
 from trainer.datasets.prepare.convert import Options, prepare
@@ -21,30 +24,42 @@ def read_jpegs(folder: Path) -> list[bytes]:
     return jpegs
 
 
-def write_shards(jpegs: list[bytes], folder: Path) -> RecordSplit:
-    records = [
-        frame(
-            serialise_example({CLASSIC_KEYS.image: [jpeg], CLASSIC_KEYS.label: [1 + n % CLASSES]})
-        )
-        for n, jpeg in enumerate(jpegs)
+def mirrored(jpegs: list[bytes]) -> list[bytes]:
+    """Validation images. Training would leave out its copies of any that it has too."""
+    files = [io.BytesIO() for _ in jpegs[:CLASSES]]
+    for jpeg, file in zip(jpegs, files, strict=False):
+        ImageOps.mirror(Image.open(io.BytesIO(jpeg))).save(file, "JPEG")
+    return [file.getvalue() for file in files]
+
+
+def _records(jpegs: list[bytes]) -> list[bytes]:
+    image, label = CLASSIC_KEYS.image, CLASSIC_KEYS.label
+    return [
+        frame(serialise_example({image: [jpeg], label: [1 + number % CLASSES]}))
+        for number, jpeg in enumerate(jpegs)
     ]
-    split = split_in(folder)
+
+
+def write_shards(jpegs: list[bytes], folder: Path) -> RecordSplit:
+    records, split = _records(jpegs), split_in(folder)
     folder.mkdir(exist_ok=True)
     for name in split.names:
         chosen = random.Random(name).choices(records, k=RECORDS_PER_SHARD)
         (folder / name).write_bytes(b"".join(chosen))
-    (folder / "validation-00000-of-00001").write_bytes(b"".join(records[:16]))
+    (folder / "validation-00000-of-00001").write_bytes(b"".join(_records(mirrored(jpegs))))
     return split
 
 
 def write_folders(
     jpegs: list[bytes], folder: Path, images: int = SHARDS * RECORDS_PER_SHARD
 ) -> Path:
-    for split, count in (("train", images), ("val", CLASSES)):
+    for split, pictures, count in (("train", jpegs, images), ("val", mirrored(jpegs), CLASSES)):
         for number in range(count):
-            path = folder / split / f"class{number % CLASSES}" / f"{number}.JPEG"
+            # A picture keeps its class each time that it is repeated.
+            index = number % len(pictures)
+            path = folder / split / f"class{index % CLASSES}" / f"{number}.JPEG"
             path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_bytes(jpegs[number % len(jpegs)])
+            path.write_bytes(pictures[index])
     return folder
 
 

@@ -16,6 +16,7 @@ os.environ.pop("TF_CONFIG", None)
 os.environ |= {"AWS_EC2_METADATA_DISABLED": "true", "NO_GCE_CHECK": "true"}
 os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
 prepare_process()
+gc.set_threshold(50_000)  # The command does the same.
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")

@@ -30,7 +30,8 @@ def bindings(data_dir, model_dir, settings=None, network="tiny"):
 
 
 def config(*arguments, **options):
-    return trainer.load_config([], bindings(*arguments, **options))
+    # The pipeline for TensorBoard's images takes a seventh of a short run's time.
+    return trainer.load_config([], ["Run.log_images = False", *bindings(*arguments, **options)])
 
 
 def train(*arguments, **options):

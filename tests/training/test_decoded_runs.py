@@ -39,6 +39,7 @@ def decoded(folders, tmp_path):
 def test_equals_numpy(colours, tmp_path, arrangement, resize_by):
     resizing = {"Runtime.resize_on": "device", "Runtime.resize_by": resize_by}
     settings = by_hand.SETTINGS | ARRANGEMENTS[arrangement] | resizing
+    settings["Run.log_images"] = resize_by == "matmul"
     runs.train(colours, tmp_path, settings, "perceptron")
     check(tmp_path, list(by_hand.sgd()))
 

@@ -200,6 +200,8 @@ def test_a_recipes_loss_curve_is_the_stored_one(shards, tmp_path, name):
         "Recipe.learning_rate": 10 * recipe.recipe.learning_rate,
         "Runtime.steps_per_loop": 1,
         "Run.eval_every_epochs": 3,
+        # Between them, these two use every kind of augmentation.
+        "Run.log_images": name in ("mosaic_hot", "torchvision_v2"),
         "Run.model_dir": tmp_path,
     }
     if name == "distill":

@@ -48,7 +48,7 @@ def data(tmp_path_factory):
 @pytest.fixture(scope="module")
 def run(data, tmp_path_factory):
     folder = tmp_path_factory.mktemp("run")
-    runs.train(data[0], folder, SEVERAL, "spotting")
+    runs.train(data[0], folder, SEVERAL | {"Run.log_images": True}, "spotting")
     return folder
 
 

@@ -20,7 +20,7 @@ from trainer.training.step import TrainStep
 def finished(folders, tmp_path_factory):
     model_dir = tmp_path_factory.mktemp("run")
     settings = {"Runtime.price_per_hour": 36, "Recipe.epochs": 3, "Run.profile_steps": (2, 4)}
-    return model_dir, runs.train(folders, model_dir, settings)
+    return model_dir, runs.train(folders, model_dir, settings | {"Run.log_images": True})
 
 
 def test_summary_history_and_description(finished):
@@ -49,9 +49,13 @@ def test_operative_config_reruns_the_job_and_compiles_once(finished, tmp_path, m
     run = TrainStep.run
     monkeypatch.setattr(TrainStep, "run", lambda self, *a: steps.add(self) or run(self, *a))
     files, elsewhere = [model_dir / "operative_config.gin"], [f"Run.model_dir = '{tmp_path}'"]
-    again = trainer.train(trainer.load_config(files, [*elsewhere, "Runtime.steps_per_loop = 5"]))
+    idle = ["Runtime.steps_per_loop = 5", "Run.log_images = False"]
+    again = trainer.train(trainer.load_config(files, [*elsewhere, *idle]))
     assert again["weights_sha256"] == summary["weights_sha256"]
     assert [step.loop.experimental_get_tracing_count() for step in steps] == [1]
+    for folder, has_pictures in ((model_dir, True), (tmp_path, False)):
+        stored = b"".join(path.read_bytes() for path in folder.rglob("*") if path.is_file())
+        assert (b"\x89PNG" in stored) == has_pictures
 
 
 @pytest.mark.parametrize(("devices", "batch"), [(1, 1), (1, 1000), (4, 36), (3, 8)])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import gc
 import json
 import logging
 import os
@@ -34,6 +35,8 @@ def run() -> NoReturn:
         os.execve(
             sys.executable, [sys.executable, "-m", "tensorboard.main", *words[1:]], environment
         )
+    # Importing and tracing make millions of objects, which Python would keep searching for garbage.
+    gc.set_threshold(50_000)
     if "--verbose" in words:
         os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "0")
     elif os.environ.get("TF_CPP_MIN_LOG_LEVEL", "3") == "3":

@@ -425,6 +425,7 @@ class Run:
     patience: Count | None = None
     max_dollars: Positive | None = None
     max_hours: Positive | None = None
+    log_images: bool = True
     profile_steps: tuple[Annotated[int, Field(ge=0)], Count] | None = None
     callbacks: tuple[Any, ...] = setting((), Role.CODE | Role.LOCAL)
 

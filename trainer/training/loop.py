@@ -137,8 +137,8 @@ class TrainingLoop:
         callbacks = [Forecast(run), EpochLog(run)]
         if worker.is_chief:
             size = run.plan.stages_from(0)[0].image_size
-            is_new = not run.checkpoints.steps()
-            picture = self.feed.sample_picture(job.images.classes, size) if is_new else None
+            shows = job.config.run.log_images and not run.checkpoints.steps()
+            picture = self.feed.sample_picture(job.images.classes, size) if shows else None
             callbacks += [TensorBoard(run, picture), ProfilerWindow(run), *job.callbacks]
         self.callbacks = Callbacks([*callbacks, Patience(run), Limits(run)])
         fixed = job.config.runtime.steps_per_loop
