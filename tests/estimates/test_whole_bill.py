@@ -1,8 +1,10 @@
 """The overhead, spot prices, the choice of the data's form, and the launch command."""
 
+import json
 import math
 import re
 import shlex
+import shutil
 
 import pytest
 
@@ -97,6 +99,21 @@ def test_the_last_line_launches_the_first_row(capsys):
     same = row("p4d.24xlarge", config.chosen(), spot=True)
     assert (env["MACHINE"], env["FORM"]) == ("p4d.24xlarge", same["data"]["staged_form"])
     assert int(env["MAX_DOLLARS"]) == math.ceil(same["range"]["dollars"][1])
+
+
+def test_files_that_would_not_reach_the_rented_machine_are_named(tmp_path, monkeypatch, capsys):
+    def notes(*words):
+        assert main(["estimate", "--machine", "p4d.24xlarge", "--json", *words]) == 0
+        return json.loads(capsys.readouterr().out)["notes"]
+
+    shutil.copytree(ROOT / "tests/training/stored_run_v1/run", tmp_path / "runs/first")
+    (tmp_path / "mine.gin").write_text("Recipe.epochs = 3\n")
+    monkeypatch.chdir(tmp_path)
+    assert notes("--gin_file", "mine.gin", "--gin_file", "fast.gin") == []
+    [note] = notes("--gin_file", str(tmp_path / "mine.gin"))
+    assert f"will not have {tmp_path}/mine.gin." in note
+    [note] = notes("--gin_param", "Recipe.teacher = './runs/first'")
+    assert "will not have ./runs/first." in note
 
 
 def test_the_readmes_table_is_todays_estimate():

@@ -15,7 +15,7 @@ from trainer.datasets.source import SPLITS, Request
 from trainer.errors import UsageError, abridge
 from trainer.estimates import costing, host_model
 from trainer.estimates.benchmarks import Benchmark
-from trainer.estimates.launch import launch_command
+from trainer.estimates.launch import files_left_behind, launch_command
 from trainer.estimates.overhead import Assumptions, Terms
 from trainer.estimates.workload import Workload, assumed_data
 from trainer.machines import Machine, check_price, machine_named, machine_table, own_price
@@ -76,6 +76,11 @@ def estimate(config: Config, options: Options) -> dict[str, Any]:
     ]
     if options.target and config.input.data_dir:
         notes.append("--target is for full ImageNet, so Input.data_dir was not read.")
+    if rows[0]["launch"] and (local := files_left_behind(config, options.arguments)):
+        notes.append(
+            f"The rented machine will not have {abridge(local)}. Before you launch, copy that to "
+            "a bucket, or into the clone but not below runs/, and name it by that path."
+        )
     gigabytes = host_model.stored_bytes(Form(), data) / 1e9
     return {
         "format_version": FORMAT_VERSION,

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
+import os
 import re
 import shlex
 from collections.abc import Sequence
 from typing import Any
 
+from trainer.config import Config
 from trainer.datasets.prepare.local_copy import Form
 from trainer.estimates import host_model
 from trainer.estimates.workload import Workload
@@ -48,3 +50,12 @@ def launch_command(
     }
     words += ["--use-spot"] * spot
     return words + [word for k, v in variables.items() if v for word in ("--env", f"{k}={v}")]
+
+
+def files_left_behind(config: Config, arguments: Sequence[str]) -> list[str]:
+    """The local files in these settings that a rented machine would not find at the same path."""
+    named = [word.partition("=")[2] or word for word in arguments]
+    paths = filter(None, [*named, config.model.weights, config.recipe.teacher])
+    # SkyPilot uploads the clone, except for what git ignores.
+    outside = ("/", "../", "runs/")
+    return [p for p in paths if os.path.exists(p) and os.path.normpath(p).startswith(outside)]
