@@ -201,14 +201,14 @@ class UpdateRule:
     """Its class in trainer/training/optimizers.py, and its name in a run's plan."""
     slots: tuple[str, ...]
     """The tensors that it keeps for each weight, which plans for memory and disk space count."""
-    adaptive: bool = False
+    adaptive: bool
     """Whether it sets the size of its own steps, as Adam does, and so needs a far lower rate."""
 
 
 OPTIMIZERS = {
-    "sgd": UpdateRule("SGD", ("momentum",)),
-    "sgdw": UpdateRule("SGDW", ("momentum",)),
-    "lars": UpdateRule("LARS", ("momentum",)),
+    "sgd": UpdateRule("SGD", ("momentum",), adaptive=False),
+    "sgdw": UpdateRule("SGDW", ("momentum",), adaptive=False),
+    "lars": UpdateRule("LARS", ("momentum",), adaptive=False),
     "adamw": UpdateRule("AdamW", ("momentum", "second_moment"), adaptive=True),
     "lamb": UpdateRule("LAMB", ("momentum", "second_moment"), adaptive=True),
 }

@@ -47,6 +47,7 @@ def configured(data_dir, model_dir, settings, files=()):
 def test_the_examples_train_stop_and_resume_to_the_same_bits(page, folders, tmp_path):
     files = [page / f"my_{name}.gin" for name in ("net", "loss", "augment", "optimizer")]
     both = {"Runtime.num_devices": 2, "Runtime.accumulation_steps": 2, "Input.mixup_alpha": 0.3}
+    both["Recipe.scale_learning_rate"] = True  # The short run has a rate of its own.
     whole = trainer.train(configured(folders, tmp_path / "a", both, files))
     stopped = trainer.train(
         configured(folders, tmp_path / "b", both, [*files, page / "my_stop.gin"])

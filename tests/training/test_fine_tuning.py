@@ -114,7 +114,10 @@ def test_weights_without_a_recipe_are_fine_tuned_at_the_rate_that_is_bound(
         ([], {}, (1e-3, 10, False)),
         ([], {"Recipe.epochs": 3, "Recipe.batch_size": 16}, (1e-3, 3, False)),
         ([], {"Runtime.num_devices": 4}, (1e-3, 10, True)),
-        ([], {"Recipe.optimizer": "sgd"}, (0.1 * 32 / 256, 10, False)),
+        *(
+            ([], {"Recipe.optimizer": name}, (0.1 * 32 / 256, 10, False))
+            for name in ("sgd", "sgdw", "lars")
+        ),
         (
             ["recipes/tpu_2018.gin"],
             {"Recipe.batch_size": 32, "Model.name": "resnet18"},

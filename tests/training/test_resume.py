@@ -153,6 +153,15 @@ def test_allowed_changes_keep_the_epoch(folders, run, tmp_path):
     assert runs.train(folders, run, changes) == result
 
 
+def test_another_optimizer_does_not_coast_on_the_last_ones_momentum(folders, run):
+    before = runs.tensors(run)
+    assert before["momentum/conv/kernel"].any()
+    idle = {"Recipe.optimizer": "lars", "Recipe.learning_rate": 0, "Run.allow_changes": True}
+    assert runs.train(folders, run, idle)["step"] == 12
+    after = runs.tensors(run)
+    np.testing.assert_array_equal(after["model/conv/kernel"], before["model/conv/kernel"])
+
+
 def test_keeps_the_last_few_and_the_best_and_saves_by_time(folders, tmp_path):
     settings = {"Recipe.epochs": 4, "Run.checkpoint_every_minutes": 1e-9, "Run.keep_checkpoints": 2}
     # It learns nothing, so no epoch beats the first.

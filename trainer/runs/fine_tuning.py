@@ -11,7 +11,7 @@ from trainer.config import Config, Role, keys, loader
 from trainer.errors import UsageError
 from trainer.models import pretrained
 from trainer.records.run import RunDescription, RunFolder
-from trainer.registry import FAMILIES, NETWORKS
+from trainer.registry import FAMILIES, NETWORKS, OPTIMIZERS
 from trainer.runs import migrations
 from trainer.runs.bill import stored_summary
 from trainer.runs.trained_model import is_run, locate
@@ -70,7 +70,7 @@ def _over_finetune_gin(config: Config, stored: RunDescription | None) -> Config:
     shipped, chosen = loader.load([GIN_DIR / "finetune.gin"], ()), config.chosen()
     chosen = {key: chosen[key] for key in chosen if key in own or key not in config.origins}
     added = {key: value for key, value in shipped.chosen().items() if key not in chosen}
-    if chosen.get("Recipe.optimizer") in ("sgd", "lars"):
+    if (rule := OPTIMIZERS.get(str(chosen.get("Recipe.optimizer")))) and not rule.adaptive:
         added = {key: value for key, value in added.items() if key not in _OF_ADAMW}
         if "Recipe.learning_rate" not in chosen:
             added.pop("Recipe.scale_learning_rate", None)

@@ -10,6 +10,8 @@ import os
 import time
 from typing import Any
 
+import numpy as np
+
 from trainer import storage
 from trainer.config import Config, Role, keys, operative
 from trainer.errors import UsageError, abridge
@@ -26,7 +28,7 @@ from trainer.records.run import (
 )
 from trainer.runs import stored_code
 from trainer.runs.bill import limit_reached, stored_summary
-from trainer.runs.checkpoints import Checkpoints
+from trainer.runs.checkpoints import Checkpoints, Tensors
 from trainer.runtime.peers import Peers
 from trainer.storage import lock
 
@@ -174,6 +176,16 @@ def continue_schedule(plan: Plan, progress: Progress, stored: RunDescription) ->
     progress.origin, progress.steps_per_epoch = now.origin, now.steps_per_epoch
     progress.rewarming = now.rewarming
     return now
+
+
+def reset_foreign_momentum(tensors: Tensors, progress: Progress, config: Config) -> None:
+    """Zeroes the momentum of another optimizer, since LARS's holds the rate and SGD's does not."""
+    now = operative.to_json(config)["Recipe.optimizer"]
+    was = progress.trained_as.settings["Recipe.optimizer"] if progress.trained_as else now
+    # AdamW and LAMB keep the same moments.
+    if was != now and not config.recipe.is_adaptive:
+        log.info("The momentum starts from zero, since the optimizer has changed.")
+        tensors |= {k: np.zeros_like(v) for k, v in tensors.items() if k.startswith("momentum/")}
 
 
 def check_nothing_was_lost(folder: RunFolder, leftover_steps: list[int]) -> None:

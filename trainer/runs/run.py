@@ -120,6 +120,7 @@ class Run:
             progress = migrations.with_settings(checkpoint.progress, self.folder, self.stored)
             schedule = resuming.continue_schedule(plan, progress, self.stored)
             plan = dataclasses.replace(plan, schedule=schedule)
+            resuming.reset_foreign_momentum(checkpoint.tensors, progress, plan.config)
             log.info("Resuming from step %d of %d.", progress.step, schedule.total_steps)
         else:
             resuming.check_nothing_was_lost(self.folder, self.checkpoints.steps(complete=False))
