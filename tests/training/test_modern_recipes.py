@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import tensorflow as tf
 
 import trainer
 from tests.support import by_hand, runs
@@ -180,9 +181,7 @@ def test_each_recipe_is_headed_by_the_figure_in_the_table():
         assert first_line.startswith(f"# Published by its authors: {top_1}")
 
 
-@pytest.mark.parametrize("name", RECIPES)
-def test_a_recipes_loss_curve_is_the_stored_one(shards, tmp_path, name):
-    """RECORD_CURVES=1 stores a new one, after a change that is meant to alter it."""
+def in_miniature(name, shards, model_dir):
     recipe = trainer.load_config([f"recipes/{name}.gin"])
     small = {
         "Model.builder": "@tests.support.networks.tiny",
@@ -202,13 +201,51 @@ def test_a_recipes_loss_curve_is_the_stored_one(shards, tmp_path, name):
         "Run.eval_every_epochs": 3,
         # Between them, these two use every kind of augmentation.
         "Run.log_images": name in ("mosaic_hot", "torchvision_v2"),
-        "Run.model_dir": tmp_path,
+        "Run.model_dir": model_dir,
     }
     if name == "distill":
         small["Recipe.teacher"] = Path(__file__).parent / "stored_run_v1/run"
     if recipe.recipe.sam_rho:
         small["Recipe.sam_every_steps"] = recipe.recipe.sam_every_steps // 2
-    trainer.train(trainer.load_config([f"recipes/{name}.gin"], small))
+    return trainer.load_config([f"recipes/{name}.gin"], small)
+
+
+def stop_and_resume(config):
+    with pytest.raises(runs.Crash):
+        often = config.updated({"Run.checkpoint_every_steps": 2})
+        trainer.train(often, callbacks=[runs.AtStep(5, runs.crash)])
+    assert runs.checkpoint_steps(Path(config.run.model_dir))
+    return trainer.train(config)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(one, marks=() if one == "rsb_a2" else pytest.mark.slow) for one in RECIPES],
+)
+def test_a_recipe_resumes_on_its_stored_curve_and_can_be_evaluated(shards, tmp_path, name):
+    summary = stop_and_resume(in_miniature(name, shards, tmp_path))
+    curve = dict(runs.curves(tmp_path, "train")["by_step/loss"])
+    np.testing.assert_allclose(list(curve.values()), runs.read_json(CURVES)[name], atol=5e-4)
+    scores = trainer.evaluate(trainer.load_config([], {"Run.model_dir": tmp_path}))
+    assert scores["top_1"] == summary["top_1"]
+
+
+def own_binary_cross_entropy(logits, targets):
+    return tf.reduce_mean(tf.nn.sigmoid_cross_entropy_with_logits(targets, logits), -1)
+
+
+def test_a_users_loss_with_a_threshold_resumes_and_can_be_evaluated(shards, tmp_path):
+    own = {"Recipe.loss": own_binary_cross_entropy, "Recipe.target_threshold": 0.2}
+    config = runs.config(shards, tmp_path, {"Runtime.steps_per_loop": 1})
+    summary = stop_and_resume(config.updated(own))
+    scores = trainer.evaluate(trainer.load_config([], {"Run.model_dir": tmp_path}))
+    assert scores["top_1"] == summary["top_1"]
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_a_recipes_loss_curve_is_the_stored_one(shards, tmp_path, name):
+    """RECORD_CURVES=1 stores a new one, after a change that is meant to alter it."""
+    trainer.train(in_miniature(name, shards, tmp_path))
     curve = [round(loss, 5) for _, loss in runs.curves(tmp_path, "train")["by_step/loss"]]
     stored = runs.read_json(CURVES)
     if os.getenv("RECORD_CURVES"):

@@ -60,6 +60,14 @@ def to_json(config: Config) -> dict[str, Any]:
     return json.loads(as_text)
 
 
+def without_training_code(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Stored settings that make a Config without the user's optimizer, loss or augmentation."""
+    named = {key for key in keys(Role.CODE) if str(settings.get(key)).startswith("@")}
+    if "Recipe.loss" in named:  # The default loss, which takes its place, refuses a threshold.
+        named.add("Recipe.target_threshold")
+    return {k: v for k, v in settings.items() if k not in named or k == "Model.builder"}
+
+
 def result_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
     """The stored settings that decide what a run computes. A missing one has its default."""
     return {

@@ -9,7 +9,7 @@ import os
 import pydantic
 
 from trainer import storage
-from trainer.config import Config
+from trainer.config import Config, operative
 from trainer.errors import UsageError
 from trainer.estimates.workload import Workload
 from trainer.machines import GIB, Machine, check_price
@@ -56,7 +56,7 @@ class Benchmark:
         used = {k: v for k, v in file.settings.items() if k in _WORKLOAD_SETTINGS + _AUGMENTATION}
         try:
             # The user's own augmentation is stored by name, and need not be at hand.
-            config = Config().updated({k: v for k, v in used.items() if str(v)[:1] != "@"})
+            config = Config().updated(operative.without_training_code(used))
         except UsageError as error:
             raise UsageError(f"{path} has a damaged setting: {error} {file.REMEDY}") from None
         try:

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from trainer import storage
-from trainer.config import Config, Role, keys, operative
+from trainer.config import Config, operative
 from trainer.errors import UsageError, abridge
 from trainer.planning.plan import Plan
 from trainer.planning.schedule import Schedule
@@ -150,9 +150,8 @@ def finished_summary(folder: RunFolder) -> dict[str, Any] | None:
 
 def continue_schedule(plan: Plan, progress: Progress, stored: RunDescription) -> Schedule:
     """The schedule from the checkpoint's step on, which `progress` then holds too."""
-    step, settings = progress.step, stored.settings.items()
-    of_recipe = {k: v for k, v in settings if k.startswith("Recipe.") and k not in keys(Role.CODE)}
-    recipe = Config().updated(of_recipe).recipe
+    step, settings = progress.step, operative.without_training_code(stored.settings)
+    recipe = Config().updated({k: v for k, v in settings.items() if k.startswith("Recipe.")}).recipe
     before = Schedule(recipe, progress.steps_per_epoch, progress.origin, progress.rewarming)
     now = plan.schedule.continuing(step, progress.origin, progress.steps_per_epoch)
     now = dataclasses.replace(now, rewarming=progress.rewarming)

@@ -134,7 +134,7 @@ def locate(config: Config) -> TrainedModel:
     stored = {k: value for k, value in description.settings.items() if k.startswith(_INHERITED)}
     stored |= {key: value for key, value in saved.settings.items() if key not in keys(Role.DATA)}
     # The user's code for training need not be at hand any more.
-    stored = {key: value for key, value in stored.items() if not _is_training_code(key, value)}
+    stored = operative.without_training_code(stored)
     if stored.get("Model.builder"):
         stored["Model.builder"] = config.model.builder or stored_code.stored_builder(
             folder, saved.builder, config.run.trust_code
@@ -167,10 +167,6 @@ def locate(config: Config) -> TrainedModel:
     was, now = (operative.prediction_settings(operative.to_json(one)) for one in (trained, config))
     overridden = frozenset(key for key in now if was[key] != now[key])
     return TrainedModel(config, saved.data.classes, folder, progress, overridden, own_data)
-
-
-def _is_training_code(key: str, value: object) -> bool:
-    return key in keys(Role.CODE) and key != "Model.builder" and str(value).startswith("@")
 
 
 def is_run(weights: str) -> bool:
