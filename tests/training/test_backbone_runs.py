@@ -6,6 +6,7 @@ import signal
 
 import numpy as np
 import pytest
+from PIL import Image
 from safetensors.numpy import load_file
 
 import trainer
@@ -106,6 +107,8 @@ def test_keras_3_gets_ordinary_layers(tmp_path):
     settings = {"Model.weights": backbones.save(tmp_path, DINOV2, tensors)}
     settings["Model.stochastic_depth"] = 0.1
     path = trainer.export(trainer.load_config([], settings), tmp_path / "out", "keras")["keras"]
+    card = (tmp_path / "out/README.md").read_text()
+    assert "Converted from" in card and tmp_path.parent.name not in card
     model = keras.saving.load_model(path)
     assert all(type(layer).__module__.startswith("keras.") for layer in model.layers)
     pixels = np.random.default_rng(0).uniform(0, 255, (1, 28, 28, 3))
@@ -132,3 +135,12 @@ def test_every_format_gives_a_runs_logits(name, precision, folders, tmp_path, pr
         assert load_file(result["safetensors"]).keys() == backbones.state_dict(name).keys()
         paths = {kind: result[kind] for kind in ("saved_model", "keras", "onnx", "tflite")}
         check_runtimes(run, folders, tmp_path, processes, paths)
+        assert "Fine-tuned from weights on" in (tmp_path / "out/README.md").read_text()
+
+        small = trainer.export(of_run, tmp_path / "small", ["onnx", "tflite"], int8=True)["int8"]
+        top_1 = runs.history(run)[-1]["validation"]["top_1"]
+        for one in small.values():
+            assert one["float_score"] == pytest.approx(top_1) and one["score"] > top_1 - 0.03
+        drawing = of_run.updated({"Run.heat_maps_dir": str(tmp_path / "maps")})
+        [found] = trainer.predict(drawing, [min(folders.glob("val/red/*"))])["predictions"]
+        assert Image.open(found["heat_maps"][found["top"][0]["class"]]).format == "PNG"

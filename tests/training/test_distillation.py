@@ -115,7 +115,7 @@ def test_a_student_learns_from_the_teacher_alone_and_resumes_only_with_it(teache
 
     shutil.rmtree(moved)
     trainer.export(trainer.load_config([], {"Run.model_dir": run}), tmp_path / "out")
-    assert "distilled from" in (tmp_path / "out/README.md").read_text()
+    assert f"distilled from {teacher.name}." in (tmp_path / "out/README.md").read_text()
 
 
 def test_a_student_holds_out_nothing_that_its_teacher_trained_on(teacher, folders, tmp_path):

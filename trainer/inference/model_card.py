@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping, Sequence
+from pathlib import PurePosixPath
 from typing import cast
 
+from trainer import storage
 from trainer.config import Config, Input
 from trainer.datasets.labels.classes import readable_name
 from trainer.datasets.pictures import resolve_reading
@@ -71,9 +73,7 @@ def card(
         **(
             _training(trained, trained.source, cast(Progress, progress))
             if isinstance(trained.source, RunFolder)
-            else {
-                "Source": f"Converted from {_text(trained.source.source)}, and not trained further."
-            }
+            else {"Source": f"Converted from {_origin(trained.source.source)}, without training."}
         ),
         "In int8": "\n".join(f"- `{file}`: {summary}" for file, summary in int8.items()),
         "Notes": "\n".join(f"- {_text(note)}" for note in notes),
@@ -85,6 +85,12 @@ def card(
 
 def _text(value: object) -> str:
     return markdown_text(printable(str(value)))
+
+
+def _origin(source: str) -> str:
+    """A Hugging Face name, or the end of a path: the user's folders and buckets stay private."""
+    is_path = source.startswith("/") or storage.is_remote(source)
+    return _text(PurePosixPath(source).name if is_path else source)
 
 
 def _preprocessing(options: Input) -> str:
@@ -130,14 +136,14 @@ def _training(trained: TrainedModel, folder: RunFolder, progress: Progress) -> d
         .recipe.scaled_rate(settings["Recipe.learning_rate"])
     )
     recipe = (
-        f"{f'Fine-tuned from {_text(start)}' if start else 'Trained from scratch'} on "
+        f"{f'Fine-tuned from {_origin(start)}' if start else 'Trained from scratch'} on "
         f"{saved.data.train_images:,} images: {counted(settings['Recipe.epochs'], 'epoch')} "
         f"planned, of {_text(settings['Recipe.optimizer'])} at batch "
         f"{settings['Recipe.batch_size']:,}, with a {settings['Recipe.schedule']} schedule from a "
         f"peak rate of {peak:.3g}. These weights are those of step {progress.step:,}."
     )
     if teacher := next((one.plan["teacher"] for one in launches if one.plan.get("teacher")), None):
-        recipe += f" They were distilled from {_text(teacher)}."
+        recipe += f" They were distilled from {_origin(teacher)}."
     total, plan = stored_summary(folder) or progress.clock, launches[-1].plan if launches else {}
     devices = f"{plan.get('replicas')} × {_text(plan.get('device'))}"
     price = (
