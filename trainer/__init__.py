@@ -91,8 +91,6 @@ def train(
 
     `launched_at` is the `time.monotonic` from which the run is billed, if not from now.
     """
-    from trainer.estimates.dry_run import dry_run as dry_run_elsewhere
-    from trainer.estimates.staged_form import with_cheapest_form
     from trainer.machines import chosen_machine
     from trainer.records.run import Summary
     from trainer.runtime.cluster import read_cluster
@@ -100,7 +98,11 @@ def train(
 
     monitor, callbacks = current_monitor(), list(callbacks or ())
     rented = chosen_machine(machine, os.fspath(machine_table) if machine_table else None, spot)
-    config = rented.billing(config, read_cluster().machines) if rented else config
+    if rented:
+        from trainer.estimates.dry_run import dry_run as dry_run_elsewhere
+        from trainer.estimates.staged_form import with_cheapest_form
+
+        config = rented.billing(config, read_cluster().machines)
     with _callers_random_state_kept():
         if not dry_run:
             config = with_cheapest_form(config, rented, spot) if rented else config

@@ -36,14 +36,14 @@ def test_bad_input_exits_2_without_tensorflow(folders, tmp_path, processes, word
     assert [line for line in lines if not line.startswith("import time")] == [
         f"Error: {job.result(2)['error']}"
     ]
-    assert not [line for line in lines if line.endswith(" tensorflow")]
+    assert not [line for line in lines if line.endswith((" tensorflow", " ml_dtypes"))]
     assert not list(tmp_path.iterdir())
 
 
 def test_help(processes):
     job = processes.program(sys.executable, "-X", "importtime", "-m", "trainer", "train", "--help")
     assert "--gin_file" in job.ends_with(0).out
-    assert "tensorflow" not in job.err
+    assert "tensorflow" not in job.err and "pydantic" not in job.err
 
 
 def test_flags_beat_bindings_and_the_result_names_tensorboard(folders, tmp_path, capsys):

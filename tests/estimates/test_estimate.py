@@ -39,7 +39,7 @@ def test_every_machine_is_estimated_without_tensorflow(processes):
         sys.executable, "-X", "importtime", "-m", "trainer", "estimate", "--json"
     )
     rows = job.result()["machines"]
-    assert not re.search(r" (tensorflow|tf_keras|official)$", job.err, re.M)
+    assert not re.search(r" (tensorflow|tf_keras|official|ml_dtypes)$", job.err, re.M)
     assert len(rows) == 23 and {"p3.8xlarge", "tpu-v5e-8"} <= {one["machine"] for one in rows}
     ranks = [(one["weak"], one["dollars"]) for one in rows]
     assert ranks == sorted(ranks)

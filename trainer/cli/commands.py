@@ -16,7 +16,6 @@ from trainer.cli.arguments import SETTING_OF_FLAG
 from trainer.cli.display import as_text
 from trainer.errors import UsageError, printable
 from trainer.monitor import counted, current_monitor, format_bytes, format_dollars, format_duration
-from trainer.records.run import MEASURES
 from trainer.runtime import platforms
 
 if TYPE_CHECKING:
@@ -89,6 +88,8 @@ def _per_label(per_label: dict[str, dict[str, Any]]) -> list[str]:
 
 
 def _last_and_best(result: dict[str, Any]) -> list[str]:
+    from trainer.records.run import MEASURES
+
     if not result["eval_images"]:
         return []
     measure = result["best_by"]

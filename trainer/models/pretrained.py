@@ -13,7 +13,6 @@ import time
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 import safetensors
 
@@ -36,7 +35,7 @@ _DTYPES = {
     "F64": "<f8",
     "F32": "<f4",
     "F16": "<f2",
-    "BF16": ml_dtypes.bfloat16,
+    "BF16": "<u2",
     "I64": "<i8",
     "I32": "<i4",
 }
@@ -336,8 +335,9 @@ def _read_tensors(content: bytes, source: str) -> dict[str, np.ndarray]:
         if tensor["dtype"] not in _DTYPES:
             raise UsageError(f"{source} holds {key} as {tensor['dtype']}. Use unquantised weights.")
         values = np.frombuffer(tensor["data"], _DTYPES[tensor["dtype"]])
-        is_bfloat16 = tensor["dtype"] == "BF16"  # NumPy does not count it as floating point.
-        tensors[key] = (values.astype(np.float32) if is_bfloat16 else values).reshape(
-            tensor["shape"]
-        )
+        if tensor["dtype"] == "BF16":
+            import ml_dtypes  # It takes a second to import, which every command would pay.
+
+            values = values.view(ml_dtypes.bfloat16).astype(np.float32)
+        tensors[key] = values.reshape(tensor["shape"])
     return tensors
