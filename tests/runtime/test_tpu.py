@@ -194,6 +194,7 @@ def test_all_that_runs_on_a_tpu_passes_the_bridge(shards, tmp_path, processes, h
     else:  # The accumulating step, and the enhanced and the plain evaluation.
         several = [(call["programs"], call["on_the_host"]) for call in found["several labels"]]
         assert several == [(2, 0), (1, 0), (1, 0)]
+        assert [(call["programs"], call["on_the_host"]) for call in found["SAM"]] == [(2, 0)]
     assert [len(labels) for labels in found["labels"]] == [2, 2]
     assert found["saved_on"].startswith("/job:localhost/")
     assert found["device"] == ["TPU v3 core", 16 * 2**30]

@@ -154,6 +154,9 @@ def main(hosts, data_dir, folder):
         step.run(batches, 1)
         Evaluator(config, devices, state, images.splits["validation"], 4, sets_of=images).warm_up()
         note("several labels")
+        with_sam = config.updated({"Recipe.sam_rho": 0.05, "Recipe.sam_every_steps": 1})
+        TrainStep(with_sam, devices, state, layout, Schedule(config.recipe, 6)).run(batches, 1)
+        note("SAM")
     if hosts == 1:
         resnet = runs.config(None, None, settings | {"Model.stochastic_depth": 0.5}, None)
         seconds = mock.Mock(side_effect=itertools.cycle([1, *[2, 1] * 5]))

@@ -66,3 +66,17 @@ def test_float16_with_growing_images_has_the_plain_layers_losses(folders, tmp_pa
         history = runs.history(tmp_path / str(fused))
         losses.append([summary["skipped_steps"], *(epoch["train"]["loss"] for epoch in history)])
     np.testing.assert_allclose(*losses, rtol=3e-3)
+
+
+@pytest.mark.slow
+def test_sam_changes_the_gradient_as_it_does_in_the_plain_layers(folders, tmp_path):
+    def gradient(fused, rho):
+        folder = tmp_path / f"{fused}-{rho}"
+        settings = {"Runtime.xla": True, "Runtime.num_devices": 1, "Recipe.sam_rho": rho}
+        train(folders, folder, fused, runs.StopAfterAnEpoch(), settings=settings)
+        saved = sorted(runs.tensors(folder, 1).items())
+        return np.concatenate([one.ravel() for name, one in saved if name.startswith("momentum/")])
+
+    plain, fused, without = gradient(False, 0.05), gradient(True, 0.05), gradient(False, 0)
+    # ReLUs switch on the way uphill: 0.1% more rho moves the plain layers' gradient by 3%.
+    assert np.linalg.norm(fused - plain) < 0.15 * np.linalg.norm(without - plain)

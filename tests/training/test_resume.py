@@ -73,11 +73,12 @@ def test_continues_on_other_hardware(shards, tmp_path, processes):
     def rates(model_dir):
         return runs.curves(model_dir, "train")["optimizer/learning_rate"]
 
-    four = EVERY_STEP | {"Runtime.num_devices": 4, "Runtime.precision": "mixed_float16"}
+    anywhere = EVERY_STEP | {"Model.batch_norm_statistics": "batch"}  # Four devices see two each.
+    four = anywhere | {"Runtime.num_devices": 4, "Runtime.precision": "mixed_float16"}
     runs.interrupted(3, shards, tmp_path, four)
-    runs.interrupted(5, shards, tmp_path, EVERY_STEP)
+    runs.interrupted(5, shards, tmp_path, anywhere)
     bfloat16 = {"Runtime.precision": "mixed_bfloat16"}
-    bindings = runs.bindings(shards, tmp_path, EVERY_STEP | bfloat16)
+    bindings = runs.bindings(shards, tmp_path, anywhere | bfloat16)
     for worker in processes.workers(bindings, bindings):
         assert worker.result()["step"] == 12
         assert "Resuming from step 5" in worker.err
