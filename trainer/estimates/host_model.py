@@ -19,7 +19,7 @@ _MEASURED_SIDE, _LEAST_SIDE = 320, 256
 # ImageNet takes this many bytes at full size and at the measured side, by whether it is decoded.
 _BYTES = {False: (150e9, 55e9), True: (775e9, 504e9)}
 _RAM_DISK_FROM_GIB = 240
-# One core of the EPYC copies a decoded image's canvas in 38 µs, and gathers it in 148.
+# An EPYC's core copies a decoded image's canvas in 26 to 54 µs, and gathers it in about 148.
 _COPY_PER_GATHER = 38 / 148
 # A canvas for 224 px has this many pixels, by whether the data is decoded.
 _CANVAS = {False: 384 * 384, True: 384 * 416}
