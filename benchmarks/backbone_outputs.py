@@ -11,7 +11,8 @@ import numpy as np
 import tensorflow as tf
 
 from benchmarks.interleave import peer
-from trainer.config import Config
+from trainer.config import Config, Role
+from trainer.config.resolution import Brought, resolve
 from trainer.models import pretrained
 from trainer.models.factory import build_model, named_variables, with_embeddings
 from trainer.pipeline.on_device import normalise
@@ -24,7 +25,9 @@ def compare(weights: str, size: int, files: list[Path], scratch: str) -> str:
     expected = reference["outputs"]
     has_head = expected.shape[1] == 1000
     found = pretrained.load(weights if "/" in weights else scratch, new_head=not has_head)
-    config = found.configure(Config().updated({"Input.image_size": size}))
+    given = Config().updated({"Input.image_size": size})
+    own = found.brings(given, Role.PREPROCESSING | Role.HEAD)
+    config = resolve(given.given, Brought("weights", own))
     model, variables = build_model(config, 1000), found.at_image_size(config).variables
     for name, value in variables.items():
         named_variables(model)[name].assign(value)

@@ -13,7 +13,7 @@ _PLATFORMS = ("AWS_", "AIP_", "TPU_", "SM_", "SLURM_", "SKYPILOT_")
 for name in [name for name in os.environ if name.startswith(_PLATFORMS)]:
     del os.environ[name]
 os.environ.pop("TF_CONFIG", None)
-os.environ |= {"AWS_EC2_METADATA_DISABLED": "true", "NO_GCE_CHECK": "true"}
+os.environ |= {"AWS_EC2_METADATA_DISABLED": "true", "NO_GCE_CHECK": "true", "HF_HUB_OFFLINE": "1"}
 os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
 prepare_process()
 gc.set_threshold(50_000)  # The command does the same.
@@ -76,3 +76,11 @@ def front(monkeypatch):
     from tests.support import s3
 
     yield from s3.serve(monkeypatch)
+
+
+@pytest.fixture
+def served(tmp_path, monkeypatch):
+    """A stand-in for Hugging Face, with an empty cache."""
+    from tests.support import hub
+
+    return hub.serve(tmp_path / "hub", monkeypatch)

@@ -45,7 +45,7 @@ def load_config(
     files: Iterable[_Path] | None = (), bindings: Iterable[str] | Mapping[str, Any] | None = ()
 ) -> Config:
     """Reads gin files, then bindings, as lines or as a dictionary; later ones win."""
-    from trainer.config.loader import load
+    from trainer.config.resolution import load
 
     # A gin file may import a module that imports TensorFlow.
     prepare_process()
@@ -97,24 +97,27 @@ def train(
     """
     from trainer.machines import chosen_machine
     from trainer.records.run import Summary
+    from trainer.runs.starting_point import StartingPoint
     from trainer.runtime.cluster import read_cluster
     from trainer.training import preflight
 
     monitor, callbacks = current_monitor(), list(callbacks or ())
     rented = chosen_machine(machine, os.fspath(machine_table) if machine_table else None, spot)
-    if rented:
-        from trainer.estimates.dry_run import dry_run as dry_run_elsewhere
-        from trainer.estimates.staged_form import with_cheapest_form
-
-        config = rented.billing(config, read_cluster().machines)
+    of_machine: dict[str, Any] = rented.brings(read_cluster().machines) if rented else {}
     with _callers_random_state_kept():
+        if rented and not dry_run and config.input.staged_form == "auto":
+            from trainer.estimates.staged_form import cheapest_form
+
+            of_machine["Input.staged_form"] = cheapest_form(config, rented, spot)
+        start = StartingPoint.of(config, of_machine)
         if not dry_run:
-            config = with_cheapest_form(config, rented, spot) if rented else config
-            return preflight.train(config, monitor, callbacks, rented, launched_at)
+            return preflight.train(start, monitor, callbacks, rented, launched_at)
         if rented:
-            plan = dry_run_elsewhere(config, rented, spot, monitor, callbacks)
+            from trainer.estimates.dry_run import dry_run as dry_run_elsewhere
+
+            plan = dry_run_elsewhere(start, rented, spot, monitor, callbacks)
         else:
-            plan = preflight.dry_run(config, monitor, callbacks).to_json()
+            plan = preflight.dry_run(start, monitor, callbacks).to_json()
     return {"format_version": Summary.VERSION, "status": "dry_run", **plan}
 
 

@@ -16,7 +16,7 @@ from trainer.errors import UsageError, abridge, suggest
 from trainer.records.run import RunDescription, RunFolder
 from trainer.runtime.choices import Hardware
 from trainer.runtime.cluster import read_cluster
-from trainer.storage.shipped import DATA_DIR, GIN_DIR, shipped_rows
+from trainer.storage.shipped import DATA_DIR, shipped_rows
 
 log = logging.getLogger(__name__)
 
@@ -109,11 +109,10 @@ class Machine(pydantic.BaseModel):
         spot = {"price_per_hour": self.spot_price_per_hour, "source": f"spot; {self.source}"}
         return self.model_copy(update=spot)
 
-    def billing(self, config: Config, machines: int) -> Config:
-        """Returns the config with this price for each machine, unless the user bound another."""
-        if own_price(config) is not None or self.price_per_hour is None:
-            return config
-        return config.updated({"Runtime.price_per_hour": self.price_per_hour * machines})
+    def brings(self, machines: int) -> dict[str, float | None]:
+        """The price of so many of these, which holds unless the user has bound another."""
+        price = self.price_per_hour
+        return {} if price is None else {"Runtime.price_per_hour": price * machines}
 
     def check_is(self, found: Hardware, config: Config, workers_here: int = 1) -> None:
         """Refuses to bill at this machine's price on another."""
@@ -187,12 +186,6 @@ def chosen_machine(name: str | None, own_table: str | None, spot: bool = False) 
             "Runtime.price_per_hour to what you pay."
         )
     return machine.on_spot() if spot else machine
-
-
-def own_price(config: Config) -> float | None:
-    """Returns the price that the user bound. One from a shipped overlay does not count."""
-    shipped = config.origins.get("Runtime.price_per_hour", "").startswith(str(GIN_DIR))
-    return None if shipped else config.runtime.price_per_hour
 
 
 def _read_table(path: str) -> list[dict[str, str]]:

@@ -44,12 +44,16 @@ class Network:
 
 @dataclasses.dataclass(frozen=True)
 class FineTuning:
-    """What takes the place of finetune.gin's settings. The rates are AdamW's peak ones."""
+    """What `auto` means in finetune.gin. The rates are AdamW's peak ones."""
 
     rate: float
     head_rate: float
     epochs: int = 5
     batch_size: int = 16
+
+
+USUAL_FINE_TUNING = FineTuning(rate=1e-3, head_rate=3e-3, epochs=10, batch_size=32)
+"""For a ResNet, and any other network that has no family."""
 
 
 @dataclasses.dataclass(frozen=True)

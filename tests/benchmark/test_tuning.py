@@ -60,7 +60,7 @@ def test_it_times_the_form_of_the_layers_that_the_race_did_not_choose():
 def test_it_tries_the_gpus_with_and_without_threads_of_their_own(bound, tried):
     config = Config().updated({"Runtime.gpu_threads": bound})
     found = Search(config, machine({"Runtime.gpu_threads": 1.2}), 1000).run()
-    assert trainer.load_config([], [overlay(found)]).chosen() == {"Runtime.gpu_threads": tried}
+    assert runs.bound(trainer.load_config([], [overlay(found)])) == {"Runtime.gpu_threads": tried}
 
 
 def test_stays_within_its_budget_and_says_what_it_left():
@@ -90,4 +90,4 @@ def test_a_real_search_writes_an_overlay_that_loads(shards, tmp_path, processes)
         "tune", "--json", "--minutes=1.5", "--output", output, *flags(runs.bindings(shards, None))
     )
     assert {trial["status"] for trial in job.result()["trials"]} == {"ok"}
-    assert trainer.load_config([output]).chosen() == job.result()["bindings"]
+    assert runs.bound(trainer.load_config([output])) == job.result()["bindings"]

@@ -45,7 +45,8 @@ def test_every_failure_is_listed_with_its_remedy(tmp_path, processes):
         *("doctor", "--json", "--data_dir", tmp_path, "--model_dir", "/dev/null/run"),
         env={"RESNET_TRAINER_ACCELERATOR": "gpu", "TF_CONFIG": "{"},
     )
-    failed = {c["name"]: c["remedy"] for c in job.result(2)["checks"] if c["status"] == "failed"}
+    checks = (check for check in job.result(2)["checks"] if check["status"] == "failed")
+    failed = {c["name"]: f"{c['detail']} {c['remedy']}".partition(". ")[2].strip() for c in checks}
     assert failed.keys() == {"devices", "peers", "data", "output"}
     assert all(failed.values()) and "--gpus all" in failed["devices"]
 

@@ -18,6 +18,7 @@ from trainer.errors import UsageError
 from trainer.estimates import device_model, host_model
 from trainer.machines import machine_table
 from trainer.report.sources import parse_price
+from trainer.runs.starting_point import StartingPoint
 from trainer.runtime.choices import Hardware
 
 IMAGES = 90 * (1_281_167 // 1024) * 1024
@@ -390,7 +391,8 @@ def test_a_dry_run_plans_for_another_machine_without_data_or_tensorflow(processe
     assert not re.search(r" tensorflow$", job.err, re.M)
     chosen = [plan[key] for key in ("strategy", "replicas", "accumulation_steps", "resize_on")]
     assert chosen == ["tpu", 8, 2, "host"]
-    assert plan["estimate"] == row("tpu-v2-8", files=["recipes/rsb_a2.gin"]) | {"launch": None}
+    commands = {"launch": None, "train_arguments": None}
+    assert plan["estimate"] == row("tpu-v2-8", files=["recipes/rsb_a2.gin"]) | commands
     assert "assumed, not read" in job.err and "$4.50 an hour" in job.err
 
 
@@ -422,7 +424,7 @@ def test_training_for_a_machine_does_not_fall_back_to_the_cpu(folders, tmp_path,
 
 def test_a_run_is_not_billed_at_another_machines_price(folders, tmp_path):
     def check(name, count, bindings=None):
-        config = p3.billing(runs.config(folders, tmp_path, bindings), 1)
+        config = StartingPoint.of(runs.config(folders, tmp_path, bindings), p3.brings(1)).config
         p3.check_is(Hardware("gpu", name, count, 2**34, (7, 0)), config)
         return config.runtime.price_per_hour
 

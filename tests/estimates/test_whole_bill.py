@@ -17,7 +17,7 @@ from tests.training.test_resume import EVERY_STEP
 from trainer.cli import arguments
 from trainer.cli.main import main
 from trainer.errors import UsageError
-from trainer.estimates.staged_form import with_cheapest_form
+from trainer.estimates.staged_form import cheapest_form
 from trainer.estimates.start_up import host_seconds
 from trainer.machines import machine_table
 
@@ -119,7 +119,7 @@ def test_the_last_line_launches_the_first_row(capsys):
     parsed = arguments.parse(["train", *shlex.split(env["ARGS"])])
     config = trainer.load_config(parsed.gin_file, parsed.gin_param)
     assert (config.recipe.epochs, config.run.eval_every_epochs, parsed.spot) == (60, 5, True)
-    same = row("p4d.24xlarge", config.chosen(), spot=True)
+    same = row("p4d.24xlarge", runs.bound(config), spot=True)
     assert (env["MACHINE"], env["FORM"]) == ("p4d.24xlarge", same["data"]["staged_form"])
     assert int(env["MAX_DOLLARS"]) == math.ceil(same["range"]["dollars"][1])
 
@@ -203,7 +203,7 @@ def test_auto_takes_the_estimates_form(prepared, folders, epochs, form):
     def chosen(data_dir):
         bindings = {"Input.data_dir": data_dir, "Input.staged_form": "auto"}
         config = trainer.load_config(MILD, bindings | {"Recipe.epochs": epochs} | small)
-        return with_cheapest_form(config, machine_table()["p4d.24xlarge"], False).input.staged_form
+        return cheapest_form(config, machine_table()["p4d.24xlarge"], False)
 
     small = {"Recipe.batch_size": 48, "Recipe.warmup_epochs": 0}
     assert (chosen(prepared), chosen(folders)) == (form, None)

@@ -42,12 +42,15 @@ run = tf_keras.models.load_model(path)
 sys.modules["tensorflow"] = None
 import onnxruntime
 session = onnxruntime.InferenceSession(path)
-run = lambda pixels: session.run(["logits", "embeddings"], {"pixels": pixels})[0]
+run = lambda pixels: session.run(None, {"pixels": pixels})[0]
 """,
     "tflite": """
 sys.modules["tensorflow"] = None
 from ai_edge_litert.interpreter import Interpreter
-runner = Interpreter(path).get_signature_runner()
+interpreter = Interpreter(path)
+runner = interpreter.get_signature_runner()
+first = interpreter.get_output_details()[0]
+assert first["index"] == runner.get_output_details()["logits"]["index"]
 run = lambda pixels: runner(pixels=pixels)["logits"]
 """,
 }

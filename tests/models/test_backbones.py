@@ -3,14 +3,13 @@
 import json
 
 import cv2
-import huggingface_hub
 import numpy as np
 import pytest
 from PIL import Image
 from safetensors.numpy import load_file, save_file
 
 import trainer
-from tests.support import backbones
+from tests.support import backbones, runs
 from tests.support.backbones import CONVNEXT, DEIT3, DINOV2, DISTILLED, REGISTERS, VIT, Reference
 from trainer.config import Config
 from trainer.errors import UsageError
@@ -166,7 +165,7 @@ def test_transformers_processors_are_followed(model_type, processor, expected, t
     name = {"vit": VIT, "deit": DISTILLED, "dinov2": DINOV2}[model_type]
     tensors = backbones.state_dict(name)
     weights = as_transformers_saves(tmp_path, tensors, model_type, "Model", processor)
-    own = pretrained.load(weights).configure(Config()).input
+    own = runs.with_weights(weights).input
     found = own.image_size, own.eval_transform, own.eval_crop_fraction, own.resize_method
     assert found == expected
     assert ("only square pictures" in caplog.text) == (model_type == "deit")
@@ -192,20 +191,11 @@ def test_transformers_processors_are_followed(model_type, processor, expected, t
         ([], "is damaged"),
     ],
 )
-def test_an_inexact_variant_is_refused_before_its_weights_are_fetched(
-    card, message, tmp_path, monkeypatch
-):
-    def snapshot_download(name, allow_patterns):
-        asked.extend(allow_patterns)
-        return str(tmp_path)
-
-    asked = []
-    (tmp_path / "config.json").write_text(json.dumps(card))
-    (tmp_path / "preprocessor_config.json").write_text("{}")
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot_download)
+def test_an_inexact_variant_is_refused_before_its_weights_are_fetched(card, message, served):
+    files = {"config.json": json.dumps(card).encode(), "preprocessor_config.json": b"{}"}
+    served.commits[served.main], served.download_fails = files | {"model.safetensors": b""}, True
     with pytest.raises(UsageError, match=message):
         pretrained.load("someone/something", new_head=True)
-    assert asked == ["config.json", "preprocessor_config.json"]
 
 
 @pytest.mark.parametrize(
@@ -221,13 +211,18 @@ def test_an_inexact_variant_is_refused_before_its_weights_are_fetched(
 def test_tensors_that_do_not_fit_are_named(name, change, message, tmp_path):
     tensors = {k: v for k, v in (backbones.state_dict(name) | change).items() if v is not None}
     with pytest.raises(UsageError, match=message):
-        pretrained.load(backbones.save(tmp_path, name, tensors))
+        runs.with_weights(backbones.save(tmp_path, name, tensors))
 
 
 def test_a_transformer_needs_its_description(tmp_path):
     save_file(backbones.state_dict(VIT), tmp_path / "model.safetensors")
     with pytest.raises(UsageError, match="put the config.json of a ViT"):
         pretrained.load(str(tmp_path))
+    backbones.save(
+        tmp_path, VIT, backbones.state_dict(VIT), pretrained_cfg={"input_size": [32, 32]}
+    )
+    with pytest.raises(UsageError, match="Bind Input.mean and Input.std"):
+        runs.with_weights(tmp_path)
 
 
 def test_settings_without_an_effect_are_refused():

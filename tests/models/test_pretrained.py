@@ -1,18 +1,18 @@
 import json
 import pickle
-import types
 
-import huggingface_hub
 import ml_dtypes
 import numpy as np
 import pytest
 from safetensors.numpy import save, save_file
 
-from tests.support import data, torch_style
-from trainer.config import Config
+import trainer
+from tests.support import data, runs, torch_style
+from trainer import load_config
 from trainer.errors import UsageError
 from trainer.models import pretrained
 from trainer.models.torch_format import to_torch
+from trainer.runs.starting_point import for_timing
 
 
 @pytest.fixture(scope="module")
@@ -43,7 +43,7 @@ def test_every_tensor_comes_back(tmp_path, tensors, dtype):
     [
         ({"layer1.0.se.fc1.weight": np.ones(3, "f")}, r"layer1.0.se.fc1.weight has no place"),
         ({"layer3.1.bn2.running_var": None}, r"layer3.1.bn2.running_var is missing"),
-        ({"fc.weight": None, "fc.bias": None}, r"fc.weight is missing"),
+        ({"fc.weight": None}, r"fc.weight is missing"),
         ({"conv1.weight": np.ones((64, 1, 7, 7), "f")}, r"\(64, 1, 7, 7\), not \(64, 3, 7, 7\)"),
         ({"bn1.bias": np.full(64, np.nan, "f")}, r"bn1.bias does not hold finite"),
         ({"bn1.bias": np.ones(64, np.int8)}, r"as I8"),
@@ -68,6 +68,10 @@ def test_other_files_are_refused_and_a_pickle_is_never_run(tmp_path, tensors):
     trap = pickle.dumps(Trap(tmp_path / "sprung"), protocol=2)
     for name, content, message in [
         ("weights.pth", trap, "is a pickle"),
+        ("model.keras", b"PK\x03\x04", "is a Keras file.*--format safetensors"),
+        ("weights", b"\x89HDF\r\n", "is a Keras file"),
+        ("model.onnx", b"\x08\x08", "is a graph for serving"),
+        ("lfs.safetensors", b"version https://git-lfs.github.com/spec/v1", "git lfs pull"),
         ("disguised.safetensors", trap, "is a pickle"),
         ("cut.safetensors", save(tensors)[:-9], "not a whole safetensors file"),
         ("empty.safetensors", b"", "not a whole safetensors file"),
@@ -85,7 +89,10 @@ def test_other_files_are_refused_and_a_pickle_is_never_run(tmp_path, tensors):
 def test_timms_description_is_followed(tmp_path, tensors):
     card = {"architecture": "resnet18", "label_names": list("xyz")}
     found = load(tmp_path, tensors, card | {"pretrained_cfg": {"mean": [0.5, 0.5, 0.5]}})
-    assert (found.classes, found.configure(Config()).input.mean) == (list("xyz"), (0.5, 0.5, 0.5))
+    assert (found.classes, runs.with_weights(found.source).input.mean) == (
+        list("xyz"),
+        (0.5, 0.5, 0.5),
+    )
     for wrong, message in [
         (
             card | {"architecture": "resnetblur18"},
@@ -102,8 +109,9 @@ def test_timms_description_is_followed(tmp_path, tensors):
 def test_timms_transform_holds_for_evaluating_and_for_fine_tuning(tmp_path, tensors):
     given = {"input_size": [3, 160, 160], "crop_pct": 0.95, "interpolation": "bicubic"}
     found = load(tmp_path, tensors, {"pretrained_cfg": given})
-    for new_head in (False, True):
-        options = found.configure(Config(), new_head).input
+    fine_tuning = {"Model.weights": tmp_path, "Recipe.fine_tuning": False}
+    for config in (runs.with_weights(found.source), for_timing(load_config([], fine_tuning))):
+        options = config.input
         assert (options.image_size, options.eval_crop_fraction) == (160, 0.95)
         assert (options.resize_method, options.eval_transform) == ("bicubic", "resize_first")
     with pytest.raises(UsageError, match="all that can be reproduced"):
@@ -112,42 +120,15 @@ def test_timms_transform_holds_for_evaluating_and_for_fine_tuning(tmp_path, tens
 
 def test_bindings_beat_the_defaults_but_cannot_change_the_network(tmp_path, tensors):
     found = load(tmp_path, tensors)
-    options = found.configure(Config()).input
+    options = runs.with_weights(found.source).input
     assert (options.eval_transform, options.resize_method) == ("resize_first", "bilinear")
-    bicubic = Config().updated({"Input.resize_method": "bicubic"})
-    assert found.configure(bicubic).input.resize_method == "bicubic"
-    for binding in ({"Model.name": "resnet50"}, {"Model.version": "v1"}, {"Model.blur": True}):
-        with pytest.raises(UsageError, match=f"holds a resnet18, but {next(iter(binding))}"):
-            found.configure(Config().updated(binding))
-
-
-def test_only_a_name_goes_to_hugging_face_and_only_for_safetensors(tmp_path, tensors, monkeypatch):
-    asked = []
-
-    def snapshot_download(name, allow_patterns):
-        asked.append((name, allow_patterns))
-        if name == "nobody/nothing":
-            raise OSError("404 Client Error.\nRequest ID")
-        return str(tmp_path)
-
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot_download)
-    monkeypatch.chdir(tmp_path)
-    (tmp_path / "runs").mkdir()
-    (tmp_path / "timm").mkdir()
-    for path in ("runs/mistyped", "absent/model.safetensors", "word", "a/b/c"):
-        with pytest.raises(UsageError, match="There is no file"):
-            pretrained.load(path)
-    assert not asked
-    with pytest.raises(UsageError, match=r"Cannot get nobody/nothing .*: 404 Client Error\. Check"):
-        pretrained.load("nobody/nothing")
-    with pytest.raises(UsageError, match="pickles are never loaded"):
-        pretrained.load("timm/old")
-    save_file(tensors, tmp_path / "model.safetensors")
-    assert pretrained.load("timm/resnet18.a1_in1k").name == "resnet18"
-    assert asked[-1] == (
-        "timm/resnet18.a1_in1k",
-        ["model.safetensors", "config.json", "preprocessor_config.json"],
+    assert (
+        runs.with_weights(found.source, {"Input.resize_method": "bicubic"}).input.resize_method
+        == "bicubic"
     )
+    for binding in ({"Model.name": "resnet50"}, {"Model.version": "v1"}, {"Model.blur": True}):
+        with pytest.raises(UsageError, match=f"was trained with {next(iter(binding))}"):
+            runs.with_weights(found.source, binding)
 
 
 @pytest.mark.parametrize(
@@ -169,36 +150,6 @@ def test_timms_descriptions_are_read_as_timm_reads_them(tmp_path, tensors, card)
         pretrained.load(str(tmp_path))
 
 
-def test_the_hubs_revisions_limits_and_gates(tmp_path, tensors, monkeypatch, caplog):
-    def failure(status, kind=OSError):
-        error = kind.__new__(kind)
-        error.response = types.SimpleNamespace(status_code=status)
-        return error
-
-    def snapshot_download(name, allow_patterns, revision=None):
-        asked.append((name, revision))
-        if failures:
-            raise failures.pop()
-        return str(tmp_path)
-
-    asked, failures = [], [failure(429)] * 2
-    save_file(tensors, tmp_path / "model.safetensors")
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot_download)
-    monkeypatch.setattr(pretrained.time, "sleep", lambda _: None)
-    assert pretrained.load("hf_hub:timm/resnet18.a1_in1k@v2").name == "resnet18"
-    assert asked == [("timm/resnet18.a1_in1k", "v2")] * 4
-    assert "without a config.json" in caplog.text
-    gated = failure(403, huggingface_hub.errors.GatedRepoError)
-    for errors, message in (
-        ([], "cannot be computed exactly"),
-        ([gated], "Ask for access"),
-        ([failure(429)] * 4, "429"),
-    ):
-        failures[:] = errors
-        with pytest.raises(UsageError, match=message):
-            pretrained.load("timm/resnetaa18.in1k")
-
-
 @pytest.mark.parametrize(
     ("mean", "std", "classes", "refused"),
     [
@@ -209,19 +160,22 @@ def test_the_hubs_revisions_limits_and_gates(tmp_path, tensors, monkeypatch, cap
         (0, 1 / 255, 3, True),
     ],
 )
-def test_bare_weights_of_other_pixels_are_refused(tmp_path, tensors, mean, std, classes, refused):
+@pytest.mark.parametrize("card", [None, {"architecture": "resnet18"}])
+def test_weights_of_other_pixels_are_refused_unless_they_state_them(
+    tmp_path, tensors, mean, std, classes, refused, card
+):
     """The first batch norm gets the statistics of patches of ImageNet's average colour."""
     patches = np.random.default_rng(0).normal([0.485, 0.456, 0.406], 0.22, (2000, 7, 7, 3))
     answers = np.einsum("nhwc,ochw->no", (patches - mean) / std, tensors["conv1.weight"])
     own = {"bn1.running_mean": answers.mean(0), "bn1.running_var": answers.var(0)}
     own |= {"fc.weight": np.zeros((classes, 512)), "fc.bias": np.zeros(classes)}
-    found = load(tmp_path, tensors | own)
+    found = load(tmp_path, tensors | own, card)
     if refused:
         with pytest.raises(UsageError, match="Bind Input.mean and Input.std"):
-            found.configure(Config())
+            runs.with_weights(found.source)
     else:
-        assert found.configure(Config()).input.mean == (0.485, 0.456, 0.406)
-    assert found.configure(Config().updated({"Input.mean": (0, 0, 0)})).input.mean == (0, 0, 0)
+        assert runs.with_weights(found.source).input.mean == (0.485, 0.456, 0.406)
+    assert runs.with_weights(found.source, {"Input.mean": (0, 0, 0)}).input.mean == (0, 0, 0)
 
 
 def test_a_description_is_of_the_folders_only_weights_whatever_their_name(tmp_path, tensors):
@@ -230,3 +184,54 @@ def test_a_description_is_of_the_folders_only_weights_whatever_their_name(tmp_pa
     assert pretrained.load(str(path)).classes == list("xyz")
     (tmp_path / "other.safetensors").touch()
     assert pretrained.load(str(path)).classes == list("012")
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        (["config.json", "optimizer.pt", "pytorch_model.bin"], "Its pytorch_model.bin is a pickle"),
+        (["model.safetensors.index.json", "model-1-of-2.safetensors"], "split over several files"),
+        (["saved_model.pb"], "is a graph for serving"),
+        (["mine.safetensors"], "Name the file itself, such as mine.safetensors"),
+    ],
+)
+def test_a_folder_without_the_usual_file_is_refused_for_what_it_holds(tmp_path, files, message):
+    for name in files:
+        (tmp_path / name).touch()
+    with pytest.raises(UsageError, match=message):
+        pretrained.load(str(tmp_path))
+
+
+@pytest.mark.parametrize("prefix", ["model.", "timm_model.", "module.net.backbone."])
+def test_what_a_wrapper_puts_before_every_name_is_passed_over(tmp_path, tensors, prefix):
+    wrapped = load(tmp_path, {prefix + name: value for name, value in tensors.items()})
+    np.testing.assert_equal(wrapped.variables, load(tmp_path, tensors).variables)
+
+
+def probabilities(weights, picture):
+    config = load_config([], {"Model.weights": weights})
+    [found] = trainer.predict(config, data.write(weights / "a.png", picture))["predictions"]
+    return {one["class"]: one["probability"] for one in found["top"]}
+
+
+@pytest.mark.parametrize(
+    ("logits", "card", "expected"),
+    [
+        ([4, 3, -4], {"problem_type": "multi_label_classification"}, [0.982, 0.953, 0.018]),
+        ([4, 3, -4], {"problem_type": "single_label_classification"}, [0.731, 0.269, 0]),
+        ([-3], {}, [0.047]),
+    ],
+)
+def test_a_model_keeps_its_output_function(tmp_path, tensors, logits, card, expected):
+    head = {"fc.weight": np.zeros((len(logits), 512), "f"), "fc.bias": np.array(logits, "f")}
+    names = list("abc"[: len(logits)])
+    wrapper = {"model_type": "timm_wrapper", "architecture": "resnet18", "label_names": names}
+    load(tmp_path, tensors | head, wrapper | card)
+    found = probabilities(tmp_path, data.solid((9, 9, 9)))
+    assert [found[name] for name in names] == pytest.approx(expected, abs=1e-3)
+
+
+def test_a_regressor_is_only_a_starting_point(tmp_path, tensors):
+    with pytest.raises(UsageError, match="trained for regression"):
+        load(tmp_path, tensors, {"problem_type": "regression"})
+    assert pretrained.load(str(tmp_path), new_head=True).name == "resnet18"

@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from tests.support import torch_style
-from trainer.config import Config
+from tests.support import runs, torch_style
 from trainer.datasets.labels.classes import imagenet_names
 from trainer.errors import UsageError
 from trainer.models import pretrained
@@ -54,7 +53,7 @@ def test_the_tensors_classes_and_preprocessing_are_taken(folder):
         found.variables, pretrained.load(str(folder / "torchvision.safetensors")).variables
     )
     assert found.classes[1] == "n01443537"
-    options = found.configure(Config()).input
+    options = runs.with_weights(found.source).input
     assert (options.image_size, options.eval_crop_fraction, options.resize_method) == (
         160,
         0.95,
@@ -63,7 +62,8 @@ def test_the_tensors_classes_and_preprocessing_are_taken(folder):
     assert (options.mean, options.std) == ((0.4,) * 3, (0.5,) * 3)
     assert load(folder, {"id2label": {n: f"moth {n}" for n in range(1000)}}).classes[7] == "moth 7"
     assert (
-        load(folder, {"downsample_in_bottleneck": True}).configure(Config()).model.version == "v1"
+        runs.with_weights(load(folder, {"downsample_in_bottleneck": True}).source).model.version
+        == "v1"
     )
 
 
@@ -72,10 +72,35 @@ def test_the_tensors_classes_and_preprocessing_are_taken(folder):
     [
         ({"hidden_act": "silu"}, {}, "hidden_act = 'silu'"),
         ({"downsample_in_first_stage": True}, {}, "downsample_in_first_stage"),
-        ({}, {"size": 384}, "does not describe"),
+        ({}, {"image_processor_type": "MobileViTImageProcessor"}, "which is not reproduced"),
         ({}, {"do_normalize": False}, "does not describe"),
     ],
 )
 def test_what_cannot_be_honoured_is_refused(folder, card, processor, message):
     with pytest.raises(UsageError, match=message):
         load(folder, card, PROCESSOR | processor)
+
+
+@pytest.mark.parametrize(
+    ("processor", "expected"),
+    [
+        ({"image_processor_type": "ViTImageProcessorFast"}, (224, "whole", "bilinear", 0.5)),
+        ({"image_processor_type": "BitImageProcessor"}, (224, "resize_first", "bicubic", 0.48)),
+        ({"feature_extractor_type": "ConvNextFeatureExtractor"}, (384, "whole", "bicubic", 0.5)),
+    ],
+)
+def test_a_processor_is_read_with_the_defaults_of_its_own_class(folder, processor, expected):
+    own = runs.with_weights(load(folder, processor=processor).source).input
+    assert (
+        own.image_size,
+        own.eval_transform,
+        own.resize_method,
+        round(own.mean[0], 2),
+    ) == expected
+
+
+def test_a_checkpoint_without_its_processor_is_told_which_file_it_lacks(folder):
+    load(folder)
+    (folder / "preprocessor_config.json").unlink()
+    with pytest.raises(UsageError, match="has no preprocessor_config.json beside it.*Copy"):
+        pretrained.load(str(folder))

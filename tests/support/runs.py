@@ -11,6 +11,7 @@ import tensorflow as tf
 
 import trainer
 from trainer.errors import Stopped
+from trainer.runs.trained_model import locate
 
 SMALL = {
     "Input.image_size": 16,
@@ -32,6 +33,15 @@ def bindings(data_dir, model_dir, settings=None, network="tiny"):
 def config(*arguments, **options):
     # The pipeline for TensorBoard's images takes a seventh of a short run's time.
     return trainer.load_config([], ["Run.log_images = False", *bindings(*arguments, **options)])
+
+
+def bound(config):
+    return {key: config.settings()[key] for key in config.bound}
+
+
+def with_weights(weights, settings=None):
+    """The settings under which `predict` and `evaluate` would use them."""
+    return locate(trainer.load_config([], {"Model.weights": weights} | (settings or {}))).config
 
 
 def train(*arguments, **options):

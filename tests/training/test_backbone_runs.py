@@ -13,9 +13,10 @@ import trainer
 from tests.inference.test_formats import check_runtimes
 from tests.support import backbones, runs
 from tests.support.backbones import CONVNEXT, DINOV2, VIT, Reference
+from tests.support.runtimes import EACH_RUNTIME, run_exported
 from trainer.errors import Stopped, UsageError
 from trainer.registry import FAMILIES, FineTuning
-from trainer.runs import fine_tuning
+from trainer.runs.starting_point import StartingPoint
 
 SHORT = {"Recipe.epochs": 2, "Model.stochastic_depth": 0.3, "Runtime.steps_per_loop": 1}
 
@@ -84,18 +85,19 @@ def test_a_frozen_backbone_learns_from_a_teacher_of_another_family(folders, tmp_
     ],
 )
 def test_each_family_has_its_rates(name, settings, rate, head_rate, folders, tmp_path, caplog):
-    given = fine_tuning.with_recipe(config(folders, tmp_path, name, settings))
-    recipe = fine_tuning.starting_point(given)[0].recipe
+    recipe = (
+        StartingPoint.of(config(folders, tmp_path, name, settings)).with_weights().config.recipe
+    )
     assert (recipe.learning_rate, recipe.epochs, recipe.batch_size) == (rate, 5, 16)
     assert recipe.learning_rate * recipe.head_rate_factor == pytest.approx(head_rate)
     assert ("may wipe out" in caplog.text) == (rate > 1e-3)
 
 
 def test_dinov2_is_fine_tuned_at_224_px_or_at_a_multiple_of_its_patch(folders, tmp_path):
-    card = {"pretrained_cfg": {"input_size": [3, 518, 518]}}
-    started, weights = fine_tuning.starting_point(config(folders, tmp_path, DINOV2, {}, **card))
-    assert started.input.image_size == 224
-    assert weights.variables["positions/table"].shape == (1 + 16 * 16, 12)
+    card = {"pretrained_cfg": {"input_size": [3, 518, 518], "mean": [0.5] * 3, "std": [0.5] * 3}}
+    start = StartingPoint.of(config(folders, tmp_path, DINOV2, {}, **card)).with_weights()
+    assert start.config.input.image_size == 224
+    assert start.pretrained.variables["positions/table"].shape == (1 + 16 * 16, 12)
     with pytest.raises(UsageError, match="patches of 14 px"):
         trainer.train(config(folders, tmp_path, DINOV2, {"Input.image_size": 128}))
 
@@ -144,3 +146,21 @@ def test_every_format_gives_a_runs_logits(name, precision, folders, tmp_path, pr
         drawing = of_run.updated({"Run.heat_maps_dir": str(tmp_path / "maps")})
         [found] = trainer.predict(drawing, [min(folders.glob("val/red/*"))])["predictions"]
         assert Image.open(found["heat_maps"][found["top"][0]["class"]]).format == "PNG"
+
+
+@EACH_RUNTIME
+def test_a_backbone_without_a_head_gives_embeddings(tmp_path, kind):
+    tensors = backbones.state_dict(DINOV2, classes=0)
+    config = trainer.load_config([], {"Model.weights": backbones.save(tmp_path, DINOV2, tensors)})
+    pixels = np.random.default_rng(0).integers(0, 256, (28, 28, 3), np.uint8)
+    expected = Reference(tensors).tokens((pixels / 255 - 0.5) / 0.25)[0]
+    Image.fromarray(pixels).save(picture := tmp_path / "a.png")
+    with pytest.raises(UsageError, match="backbone without a head"):
+        trainer.predict(config, picture)
+    trainer.predict(config.updated({"Run.embeddings_file": str(tmp_path / "e.npz")}), picture)
+    np.testing.assert_allclose(np.load(tmp_path / "e.npz")["embeddings"][0], expected, atol=2e-5)
+
+    path = trainer.export(config, tmp_path / "out", ["savedmodel", kind])[kind]
+    [(name, found)] = run_exported(path, pixels[None].astype(np.float32)).items()
+    assert name == "embeddings"
+    np.testing.assert_allclose(found[0], expected, atol=2e-5)

@@ -163,7 +163,7 @@ def test_mistakes_are_named_before_the_run(teacher, resnet, folders, tmp_path):
             "Recipe.teacher cannot be used. There is no",
         ),
         ({"Recipe.teacher": str(tmp_path / "run")}, "name the same run"),
-        ({"Recipe.teacher_weight": 0.9}, "none is named"),
+        ({"Recipe.teacher_weight": 0.9}, "no effect with Recipe.teacher = None"),
     ):
         with pytest.raises(UsageError, match=message):
             runs.train(folders, tmp_path / "run", settings)

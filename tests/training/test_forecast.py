@@ -14,7 +14,7 @@ from trainer.estimates.workload import assumed_data
 from trainer.machines import machine_table
 from trainer.monitor import Monitor
 from trainer.planning.plan import make_plan
-from trainer.runs import callbacks
+from trainer.runs import forecast
 from trainer.runs.run import LoopResult, Run
 from trainer.runtime.cluster import Cluster
 from trainer.runtime.peers import Peers
@@ -41,13 +41,12 @@ def running(tmp_path):
             devices = devices_of(machine_table()["p3.8xlarge"], config, Cluster())
             self.run = Run(config, worker, time.monotonic())
             self.run.restore(make_plan(config, devices, assumed_data(config)))
-            self.forecast = callbacks.Forecast(self.run)
+            self.forecast = self.run.forecast
 
         def train(self, steps, seconds):
             """Returns the seconds left."""
-            self.run.record_steps(LoopResult(steps, [0] * 4, seconds, 0, 0))
-            self.forecast.on_steps(self.run.progress.step, metrics := {})
-            return metrics["hours_left"] * 3600
+            self.run.record_steps(LoopResult(steps, [0] * 4, seconds, 0, 0), 0)
+            return self.forecast.hours_left * 3600
 
     with Worker(Runtime(), StopRequest(), Peers(Cluster()), Monitor()) as worker:
         yield Running
@@ -55,34 +54,34 @@ def running(tmp_path):
 
 def test_steps_and_evaluations_to_come_are_counted(running):
     job = running({"Run.eval_every_epochs": 4})
-    assert job.run.time_left is None
+    assert job.forecast.time_left is None
     # After epochs 4, 8 and 10, each at first a third of the time of 30 steps.
     assert job.train(50, seconds=100) == pytest.approx(950 * 2 + 3 * 20)
-    job.run.evaluation_seconds = 7
+    job.forecast.evaluation_seconds = 7
     assert job.train(350, seconds=700) == pytest.approx(1200 + 21)
-    job.forecast.on_epoch(job.run.record_epoch(None, None).to_json())
-    assert job.run.time_left == "about 0:20:14 and $12.14 left"
+    job.run.record_epoch(None, None, None)
+    assert job.forecast.time_left == "about 0:20:14 and $12.14 left"
 
 
 def test_larger_images_to_come_take_longer(running):
     sizes = {"Input.start_image_size": 96, "Input.image_size": 192}
     job = running(sizes | {"Recipe.resize_epochs": (45, 45)})
-    job.run.evaluation_seconds = 0
+    job.forecast.evaluation_seconds = 0
     assert job.train(100, seconds=100) == pytest.approx(400 + 500 * 4, rel=0.01)
 
 
 def test_a_slow_start_is_forgotten(running):
     job = running({})
-    job.run.evaluation_seconds = 0
+    job.forecast.evaluation_seconds = 0
     left = [job.train(1, seconds=1 if step else 100) for step in range(300)]
     assert left[-1] == pytest.approx(700, rel=0.01)
 
 
 @pytest.mark.parametrize(("limit", "warnings"), [(30, 1), (40, 0)])
 def test_a_limit_that_will_be_hit_is_announced_once(running, monkeypatch, caplog, limit, warnings):
-    monkeypatch.setattr(callbacks, "_SECONDS_BEFORE_A_WARNING", 0)
+    monkeypatch.setattr(forecast, "_SECONDS_BEFORE_A_WARNING", 0)
     job = running({"Run.max_dollars": limit})
-    job.run.evaluation_seconds = 0
+    job.forecast.evaluation_seconds = 0
     for _ in range(3):
         job.train(10, seconds=36)
     said = [r.getMessage() for r in caplog.records if r.levelno == logging.WARNING]

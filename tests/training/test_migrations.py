@@ -9,8 +9,8 @@ import pytest
 
 import trainer
 from tests.support import data, kinds, runs
+from trainer.config.sections import AS_STORED
 from trainer.errors import UsageError
-from trainer.records.run import AS_STORED
 
 
 def as_the_last_release_wrote_it(run):
@@ -98,8 +98,11 @@ def test_runs_of_the_last_release_score_and_finish_as_they_would_have(stored, na
     case = runs.read_json(stored / "expected.json")[name]
     places = {"Input.data_dir": stored / case["data"], "Run.model_dir": stored / name}
     config = trainer.load_config(case["gin_files"], case["bindings"] | places)
+    network = {"Model.name": "resnet18"} if name == "fine_tuning" else {}
     with pytest.raises(UsageError, match="holds a run with other settings"):
-        trainer.train(trainer.load_config(["recipes/lars.gin"], case["bindings"] | places))
+        trainer.train(
+            trainer.load_config(["recipes/lars.gin"], network | case["bindings"] | places)
+        )
     assert trainer.train(config)["status"] == "completed"
     kernel = runs.tensors(stored / name)["model/fc/kernel"]
     np.testing.assert_allclose(kernel[:8], case["final_fc_kernel"], rtol=1e-3, atol=1e-5)

@@ -46,8 +46,9 @@ def gpu(monkeypatch):
 def settled(settings, rows=8, peers=None):
     config = trainer.load_config([], settings)
     devices = Devices.from_config(config, Cluster())
-    race.choose_layers(config, devices, peers or Peers(Cluster()), rows, IndexCache())
-    return devices.choices
+    return race.choose_layers(
+        config, devices, peers or Peers(Cluster()), rows, IndexCache()
+    ).choices
 
 
 def test_the_faster_form_wins_and_is_remembered_for_that_shape(gpu, monkeypatch):

@@ -11,8 +11,8 @@ import tempfile
 import threading
 from typing import Any
 
-from trainer.benchmark import cells, stand_in_images
-from trainer.config import Config, loader
+from trainer.benchmark import stand_in_images
+from trainer.config import Config, resolution
 from trainer.datasets.cache import IndexCache
 from trainer.datasets.discovery import open_images
 from trainer.datasets.source import Request
@@ -55,7 +55,7 @@ def _run(
 ) -> None:
     """Fills in `found` as it goes, so that a failure still tells how far it got."""
     cell = Cell(**task["cell"])
-    config = cells.configure(loader.load([], [task["gin"]]), cell, peers.cluster.size)
+    config = resolution.load([], [task["gin"]])
     process.prepare_process(config.runtime.tpu)
     from trainer.benchmark.timing import CellTimer
     from trainer.models.footprint import count_footprint
@@ -95,7 +95,7 @@ def _run(
         return BatchLayout(choices.replicas, 1, min(peers.exchange(batch)))
 
     if cell.data != "input_only" and race_is_due(config, choices):
-        race.choose_layers(config, devices, peers, lay_out().replica_batch, IndexCache())
+        devices = race.choose_layers(config, devices, peers, lay_out().replica_batch, IndexCache())
     found["fused_layers"] = devices.choices.fused_layers and config.model.can_fuse
     layout = lay_out()
     found["batch_size"] = layout.replica_batch

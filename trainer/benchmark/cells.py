@@ -64,6 +64,8 @@ def configure(config: Config, cell: Cell, workers: int) -> Config:
         "Runtime.fused_layers": cell.fused_layers,
         **{f"Runtime.{name}": value for name, value in _SETTINGS_OF_UPDATE[cell.update].items()},
     }
+    if "Input.image_size" in config.automatic and not config.model.weights:
+        settings["Input.image_size"] = "auto"  # Each network has its own.
     if cell.devices != "auto":
         settings["Runtime.num_devices"] = cell.devices // workers
     return config.updated(settings)

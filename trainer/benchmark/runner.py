@@ -37,14 +37,14 @@ def run_cell(task: Task, cluster: Cluster) -> tuple[Result, dict[str, Any]]:
     cell = task.cell
     try:
         environments = _environments(cell, cluster)
-        cells.configure(task.config, cell, max(cluster.size, len(environments)))
+        config = cells.configure(task.config, cell, max(cluster.size, len(environments)))
     except UsageError as error:
         return Result.for_cell(cell, status="unsupported", reason=str(error)), {}
 
     with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
         files = [Path(scratch, str(number)) for number in range(len(environments))]
         children = [
-            _start(task, environment, file, stack)
+            _start(dataclasses.replace(task, config=config), environment, file, stack)
             for environment, file in zip(environments, files, strict=True)
         ]
         try:
@@ -79,7 +79,7 @@ def _start(
     stack.enter_context(child)
     stack.callback(child.kill)
     message = {
-        "gin": operative.to_gin(task.config, only_chosen=True),
+        "gin": operative.to_gin(task.config, with_callbacks=False),
         "cell": task.cell.to_json(),
         "method": task.method.to_json(),
         "seconds": task.seconds,

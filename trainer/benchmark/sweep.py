@@ -17,25 +17,25 @@ from trainer.datasets.source import Request
 from trainer.errors import UsageError, abridge
 from trainer.monitor import Monitor
 from trainer.records.benchmark import BenchmarkFile, Cell, Method, Result
-from trainer.runs import fine_tuning
+from trainer.runs.starting_point import for_timing
 from trainer.runtime import machine
 from trainer.runtime.cluster import read_cluster
 from trainer.runtime.peers import Peers
-from trainer.training.preflight import find_data
+from trainer.training.job import find_data
 
 log = logging.getLogger(__name__)
 
 _QUICK_SECONDS_IN_ALL = 45
 
 
-def benchmark(config: Config, output: str | None, monitor: Monitor) -> BenchmarkFile:
-    config = fine_tuning.for_timing(config)
+def benchmark(given: Config, output: str | None, monitor: Monitor) -> BenchmarkFile:
+    asked = any(key.startswith("Benchmark.") for key in given.bound)
+    config = for_timing(given)
     wanted, options = cells.expand(config), config.benchmark
     advice = input_advice(check_data(config, wanted, monitor), config.input, config.runtime.tpu)
     method = timing_method(config)
     seconds = options.seconds_per_cell
     if seconds == "auto":
-        asked = any(key.startswith("Benchmark.") for key in config.chosen())
         seconds = None if asked else _QUICK_SECONDS_IN_ALL / len(wanted)
 
     peers = Peers(read_cluster(), config.runtime.worker_timeout_seconds)

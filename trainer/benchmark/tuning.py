@@ -17,7 +17,7 @@ from trainer.config import Benchmark, Config
 from trainer.errors import TrainerError, UsageError
 from trainer.monitor import Monitor
 from trainer.records.benchmark import Result
-from trainer.runs import fine_tuning
+from trainer.runs.starting_point import for_timing
 from trainer.runtime import machine
 from trainer.runtime.choices import GPU_THREADS, gpu_threads
 from trainer.runtime.cluster import read_cluster
@@ -167,7 +167,7 @@ class Search:
 
 
 def tune(config: Config, output: str, minutes: float, monitor: Monitor) -> dict[str, Any]:
-    config = fine_tuning.for_timing(config)
+    config = for_timing(config)
     [cell] = cells.expand(dataclasses.replace(config, benchmark=Benchmark(data=("real",))))
     sweep.check_data(config, [cell], monitor)
     output = storage.absolute(output)

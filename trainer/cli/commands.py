@@ -47,14 +47,12 @@ def _config(arguments: Namespace) -> Config:
     managed = arguments.command in ("train", "doctor")
     platform = platforms.conventions() if managed else platforms.Conventions()
     flags = {key: getattr(arguments, flag, None) for flag, key in SETTING_OF_FLAG.items()}
+    bindings = [f"{key} = {value!r}" for key, value in flags.items() if value is not None]
     config = trainer.load_config(
-        platform.gin_files + arguments.gin_file, platform.gin_params + arguments.gin_param
+        platform.gin_files + arguments.gin_file,
+        platform.gin_params + arguments.gin_param + bindings,
     )
-    given = {key: value for key, value in flags.items() if value is not None}
-    # Not set again, so that the settings keep their origins.
-    chosen = config.chosen()
-    unset = {key: value for key, value in platform.defaults.items() if key not in chosen}
-    return config.updated(unset | given)
+    return config.updated({k: v for k, v in platform.defaults.items() if k not in config.bound})
 
 
 def _accuracy(result: dict[str, Any], when: str = "") -> str:
@@ -118,7 +116,7 @@ def estimate(arguments: Namespace) -> Outcome:
     )
     from trainer.cli.estimate_text import estimate_text
 
-    return Outcome(result, estimate_text(result, own))
+    return Outcome(result, estimate_text(result))
 
 
 def train(arguments: Namespace) -> Outcome:

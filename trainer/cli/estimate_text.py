@@ -5,7 +5,6 @@ from __future__ import annotations
 import collections
 import shlex
 import textwrap
-from collections.abc import Sequence
 from typing import Any
 
 from trainer.cli.display import as_text
@@ -22,8 +21,7 @@ _KEY = (
 )
 
 
-def estimate_text(result: dict[str, Any], own_flags: Sequence[str] = ()) -> str:
-    """`own_flags` are those of the user's that `train` takes too."""
+def estimate_text(result: dict[str, Any]) -> str:
     rows = [row for row in result["machines"] if row["basis"]]
     shown = rows[:_MOST_PAIRS] if result["target"] else rows
     parts = [
@@ -33,12 +31,7 @@ def estimate_text(result: dict[str, Any], own_flags: Sequence[str] = ()) -> str:
     if len(rows) > len(shown):
         parts[-1] += f"\nand {len(rows) - len(shown)} dearer pairs, which --json lists."
     if result["target"]:
-        first = shown[0]
-        words = ["resnet-trainer", "train", "--machine", first["machine"], *first["arguments"]]
-        words += own_flags
-        words += ["--spot"] * (result["spot"] and "(spot; " in (first["price_source"] or ""))
-        if "--price" in (first["price_source"] or ""):
-            words += ["--gin_param", f"Runtime.price_per_hour={first['price_per_hour']:g}"]
+        words = ["resnet-trainer", "train", *shown[0]["train_arguments"]]
         parts.append(f"To see the plan of the first: {shlex.join(words)} --dry_run")
     elif len(shown) <= _MOST_IN_FULL:
         for row in shown:

@@ -1,4 +1,4 @@
-"""From gin files and bindings to a Config."""
+"""From gin files and bindings to layers of settings."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from trainer.config import user_code, validation
+from trainer.config import migrations, user_code, validation
 from trainer.config.parsing import (
     MAX_DEPTH,
     Binding,
@@ -20,7 +20,7 @@ from trainer.config.parsing import (
     parse_file,
 )
 from trainer.config.sections import KEYS, Role, keys
-from trainer.config.settings import Config, build
+from trainer.config.settings import USER, Layer
 from trainer.errors import UsageError, suggest
 from trainer.storage.shipped import DATA_DIR
 
@@ -28,9 +28,9 @@ _MAX_MACRO_USES = 10_000
 _BUILT_IN_MACROS = {"DEMO_DATA": str(DATA_DIR / "fashion_mnist")}
 
 
-def load(
+def read(
     files: Iterable[str | os.PathLike[str]], bindings: Iterable[str] | Mapping[str, Any]
-) -> Config:
+) -> list[Layer]:
     statements: list[Statement] = []
     for file in [files] if isinstance(files, str | os.PathLike) else files:
         statements += parse_file(os.fspath(file))
@@ -39,13 +39,24 @@ def load(
     else:
         for text in [bindings] if isinstance(bindings, str) else bindings:
             statements += parse_binding(text)
-    return load_statements(statements)
+    return layers_of(statements)
 
 
-def load_statements(statements: list[Statement]) -> Config:
+def layers_of(statements: list[Statement]) -> list[Layer]:
+    """Each file is a layer, and so is each one that it includes. The bindings are one together."""
     ours, imports, theirs = _sorted(statements)
-    origins = {binding.key: binding.origin for binding in ours}
-    return build(user_code.resolve(ours, imports, theirs), origins)
+    values = user_code.resolve(ours, imports, theirs)
+    bindings = [one for one in statements if isinstance(one, Binding) and not one.is_macro]
+    last, layers = {binding.key: binding for binding in bindings}, []
+    for (_, shipped_as), group in itertools.groupby(bindings, lambda b: (b.file, b.shipped_as)):
+        written = {binding.key: binding for binding in group if binding.key in values}
+        own = {key: values[key] for key, binding in written.items() if binding is last[key]}
+        if is_stored := migrations.are_stored(written):
+            then = {key: binding.value for key, binding in written.items()}
+            own |= {k: v for k, v in migrations.upgraded(then).items() if then.get(k, ...) != v}
+        origins = {key: binding.origin for key, binding in written.items()}
+        layers.append(Layer(own, shipped_as or USER, origins, is_stored))
+    return layers
 
 
 def builder_statements(statements: list[Statement]) -> list[Statement]:
@@ -101,8 +112,13 @@ def _sorted(statements: list[Statement]) -> tuple[list[Binding], list[Import], l
     """The bindings of our settings, the imports, and the bindings of the user's code."""
     imports = [statement for statement in statements if isinstance(statement, Import)]
     latest = _expand_macros([item for item in statements if isinstance(item, Binding)]).values()
-    ours = [binding for binding in latest if binding.key in KEYS]
-    return ours, imports, [binding for binding in latest if binding.key not in KEYS]
+    ours = [binding for binding in latest if _is_ours(binding.key)]
+    return ours, imports, [binding for binding in latest if not _is_ours(binding.key)]
+
+
+def _is_ours(key: str) -> bool:
+    scope, _, name = key.rpartition("/")
+    return name in KEYS and scope in ("", "from_scratch", "without_machine")
 
 
 def _expand_macros(bindings: list[Binding]) -> dict[str, Binding]:

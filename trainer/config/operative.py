@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import json
 import re
@@ -31,12 +32,10 @@ def with_code_described(settings: dict[str, Any]) -> tuple[dict[str, Any], list[
     return settings | found | listed, [*found.values(), *callbacks]
 
 
-def to_gin(config: Config, only_chosen: bool = False) -> str:
-    """`only_chosen` is for another process that times steps, and needs no callbacks."""
-    settings = _without_benchmark(config.chosen() if only_chosen else config.settings())
-    left_out = keys(Role.CONSENT) + (["Run.callbacks"] if only_chosen else [])
-    settings = {key: value for key, value in settings.items() if key not in left_out}
-    return _as_gin(settings)
+def to_gin(config: Config, with_callbacks: bool = True) -> str:
+    left_out = [*keys(Role.CONSENT), *([] if with_callbacks else ["Run.callbacks"])]
+    settings = _without_benchmark(config.settings())
+    return _as_gin({key: value for key, value in settings.items() if key not in left_out})
 
 
 def builder_gin(config: Config) -> str | None:
@@ -63,18 +62,26 @@ def to_json(config: Config) -> dict[str, Any]:
 def without_training_code(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Stored settings that make a Config without the user's optimizer, loss or augmentation."""
     named = {key for key in keys(Role.CODE) if str(settings.get(key)).startswith("@")}
-    if "Recipe.loss" in named:  # The default loss, which takes its place, refuses a threshold.
-        named.add("Recipe.target_threshold")
     return {k: v for k, v in settings.items() if k not in named or k == "Model.builder"}
+
+
+@functools.cache
+def _result_defaults() -> dict[str, Any]:
+    return {
+        key: default
+        for key, default in to_json(Config()).items()
+        if key.partition(".")[0] in ("Model", "Recipe", "Input") and key not in _LOCAL
+    }
 
 
 def result_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
     """The stored settings that decide what a run computes. A missing one has its default."""
-    return {
-        key: settings.get(key, default)
-        for key, default in to_json(Config()).items()
-        if key.partition(".")[0] in ("Model", "Recipe", "Input") and key not in _LOCAL
-    }
+    return {key: settings.get(key, default) for key, default in _result_defaults().items()}
+
+
+def lasting_keys() -> list[str]:
+    """The settings that a run keeps when a release changes their defaults."""
+    return [*_result_defaults(), "Run.best_by"]
 
 
 def prediction_settings(settings: Mapping[str, Any]) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import importlib.util  # noqa: F401  gin 0.5.0 uses it without importing it.
 import itertools
 import posixpath
@@ -46,6 +47,9 @@ class Binding:
     is_macro: bool
     folder: str | None = None
     """Where the file that holds it lies."""
+    file: str | None = None
+    shipped_as: str | None = None
+    """The name of the shipped file that has the same text as that one."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -118,7 +122,7 @@ def _find(name: str, including: tuple[str, ...]) -> str:
             return path
     if found:
         raise UsageError(f"{name} includes itself. Remove the include from {including[-1]}.")
-    shipped = sorted(str(path.relative_to(GIN_DIR)) for path in GIN_DIR.rglob("*.gin"))
+    shipped = sorted(_shipped().values())
     asker = f", which {including[-1]} includes" if including else ""
     hint = suggest(name, shipped) or f" The shipped files are {', '.join(shipped)}."
     raise UsageError(f"Cannot find the gin file {name}{asker}.{hint}")
@@ -157,8 +161,14 @@ def _parse(text: str, source: str, including: tuple[str, ...]) -> Iterator[State
         elif isinstance(statement, config_parser.BindingStatement):
             key = ".".join(filter(None, [statement.selector, statement.arg_name]))
             scoped = "/".join(filter(None, [statement.scope, key]))
-            folder = posixpath.dirname(source) or None
-            yield Binding(scoped, statement.value, where, not statement.arg_name, folder)
+            place = (posixpath.dirname(source), source, _shipped().get(text)) if including else ()
+            yield Binding(scoped, statement.value, where, not statement.arg_name, *place)
+
+
+@functools.cache
+def _shipped() -> dict[str, str]:
+    """The name of each shipped file, by its text."""
+    return {read_text(str(path)): str(path.relative_to(GIN_DIR)) for path in GIN_DIR.rglob("*.gin")}
 
 
 def _statements(text: str) -> list[Any]:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import dataclasses
 import enum
+import functools
 import re
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, TypeVar
@@ -42,6 +43,8 @@ class Role(enum.Flag):
     """It comes with pretrained weights only when their own head predicts."""
     TRAINING = enum.auto()
     """It goes back to its default when a trained model is used."""
+    DERIVED = enum.auto()
+    """A layer may leave it at `auto`, and resolving the layers gives it a value."""
 
 
 _Value = TypeVar("_Value")
@@ -52,6 +55,7 @@ def setting(default: _Value, role: Role) -> _Value:
 
 
 _PLACE, _READING = Role.PATH | Role.LOCAL, Role.DATA | Role.LOCAL
+_OF_WEIGHTS = Role.PREPROCESSING | Role.DERIVED
 _STRICT = ConfigDict(strict=True, extra="forbid", allow_inf_nan=False)
 
 Count = Annotated[int, Field(ge=1)]
@@ -73,6 +77,7 @@ Stage = Literal["backbone", "stem", "layer1", "layer2", "layer3", "layer4"]
 Loss = Literal["cross_entropy", "binary_cross_entropy", "summed_binary_cross_entropy"]
 Measure = Literal["top_1", "mean_class_top_1", "mean_average_precision", "mean_f1"]
 EvalTransform = Literal["crop_first", "resize_first", "whole"]
+CropSampler = Literal["tensorflow", "torchvision", "squeezed"]
 Policy = Literal["rand_augment", "trivial_augment", "garden_rand_augment", "composer_rand_augment"]
 Strategy = Literal["one_device", "mirrored", "multi_worker_mirrored", "central_storage", "tpu"]
 Precision = Literal["float32", "mixed_float16", "mixed_bfloat16"]
@@ -99,6 +104,13 @@ AXES = {
     "fused_layers": "fused_layers",
 }
 
+AS_STORED = {
+    "Input.upright": False,
+    "Input.transparency": "drop",
+    "Input.sample_range": None,
+    "Input.shrink_to": None,
+}
+"""The settings that say what a picture file means, with the values that leave it as stored."""
 
 _FOR_RESNETS = ("blur", "blur_pool", "kernel_init", "uniform_gamma", "cross_replica_batch_norm")
 
@@ -192,14 +204,15 @@ class Model:
 
 @dataclass(frozen=True, config=_STRICT)
 class Recipe:
-    epochs: Positive = 90
-    batch_size: Count = 1024
+    fine_tuning: bool = setting(False, Role.DERIVED | Role.LOCAL)
+    epochs: Positive = setting(90, Role.DERIVED)
+    batch_size: Count = setting(1024, Role.DERIVED)
     max_micro_batch: Count | None = None
     seed: Annotated[int, Field(ge=0, lt=2**31)] = 0
 
-    learning_rate: NotNegative = 0.1
-    scale_learning_rate: bool = True
-    head_rate_factor: Positive = 1
+    learning_rate: NotNegative = setting(0.1, Role.DERIVED)
+    scale_learning_rate: bool = setting(True, Role.DERIVED)
+    head_rate_factor: Positive = setting(1, Role.DERIVED)
     warmup_epochs: NotNegative = 5
     warmup_start: BelowOne = 0
     schedule: Literal["step", "cosine", "linear", "polynomial", "constant"] = "step"
@@ -217,7 +230,7 @@ class Recipe:
     adam_betas: tuple[BelowOne, BelowOne] = (0.9, 0.999)
     adam_epsilon: Positive | Auto = "auto"
     clip_norm: Positive | Auto | None = "auto"
-    weight_decay: NotNegative = 1e-4
+    weight_decay: NotNegative = setting(1e-4, Role.DERIVED)
     weight_decay_on: Literal["kernels", "all_but_batch_norm", "all"] = "all_but_batch_norm"
     ema_decay: BelowOne = 0
     sam_rho: NotNegative = 0
@@ -243,16 +256,16 @@ class Recipe:
         """Whether the optimizer is a built-in one of Adam's kind."""
         return isinstance(self.optimizer, str) and OPTIMIZERS[self.optimizer].adaptive
 
+    @property
+    def threshold(self) -> float | None:
+        """`target_threshold`, if the loss is one that takes it."""
+        return self.target_threshold if "binary_cross_entropy" in str(self.loss) else None
+
     def scaled_rate(self, rate: float) -> float:
         return rate * self.batch_size / 256 if self.scale_learning_rate else rate
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if self.target_threshold is not None and "binary_cross_entropy" not in str(self.loss):
-            raise ValueError(
-                "Recipe.target_threshold is for Recipe.loss = 'binary_cross_entropy'. With "
-                "another loss, set it to None."
-            )
         for name in ("decay_epochs", "resize_epochs"):
             if list(epochs := getattr(self, name)) != sorted(epochs):
                 raise ValueError(f"Recipe.{name} = {epochs} must be in rising order.")
@@ -285,15 +298,15 @@ class Input:
     sample_range: tuple[float, float] | Auto | None = setting("auto", Role.HEAD)
     shrink_to: Pixels | Auto | None = setting("auto", Role.HEAD)
 
-    image_size: Pixels = setting(224, Role.PREPROCESSING)
+    image_size: Pixels = setting(224, _OF_WEIGHTS)
     start_image_size: Pixels | None = setting(None, Role.TRAINING)
     ramp_sizes: Annotated[int, Field(ge=2, le=32)] | None = None
-    resize_method: Literal["bilinear", "bicubic", "area"] = setting("bicubic", Role.PREPROCESSING)
+    resize_method: Literal["bilinear", "bicubic", "area"] = setting("bicubic", _OF_WEIGHTS)
     antialias: bool = setting(False, Role.HEAD)
-    mean: tuple[float, float, float] = setting((0.485, 0.456, 0.406), Role.PREPROCESSING)
-    std: tuple[Positive, Positive, Positive] = setting((0.229, 0.224, 0.225), Role.PREPROCESSING)
+    mean: tuple[float, float, float] = setting((0.485, 0.456, 0.406), _OF_WEIGHTS)
+    std: tuple[Positive, Positive, Positive] = setting((0.229, 0.224, 0.225), _OF_WEIGHTS)
 
-    crop_sampler: Literal["tensorflow", "torchvision"] = "tensorflow"
+    crop_sampler: CropSampler = setting("tensorflow", Role.DERIVED)
     crop_boxes: bool = False
     crop_area: tuple[Share, Share] = (0.08, 1.0)
     crop_aspect_ratio: tuple[Positive, Positive] = (3 / 4, 4 / 3)
@@ -312,8 +325,8 @@ class Input:
     cutmix_alpha: NotNegative = 0
     repeats: Annotated[int, Field(ge=1, le=16)] = 1
 
-    eval_transform: EvalTransform = setting("crop_first", Role.PREPROCESSING)
-    eval_crop_fraction: Share = setting(0.875, Role.PREPROCESSING)
+    eval_transform: EvalTransform = setting("crop_first", _OF_WEIGHTS)
+    eval_crop_fraction: Share = setting(0.875, _OF_WEIGHTS)
     eval_image_size: Pixels | None = setting(None, Role.HEAD)
     eval_flip: bool = setting(False, Role.HEAD)
 
@@ -356,8 +369,6 @@ class Input:
                 f"Input.staged_form = {self.staged_form!r} is no form of data. Use 'auto', 'jpeg' "
                 "or 'decoded'. The last two may end in a short side, as in 'decoded_320'."
             )
-        if self.crop_boxes and self.eval_transform == "whole":
-            raise ValueError("Input.crop_boxes needs another Input.eval_transform than 'whole'.")
         if self.color_jitter[3] > 0.5:
             raise ValueError("Input.color_jitter ends with the hue, which may be 0.5 at most.")
         if self.crop_boxes and self.crop_sampler != "tensorflow":
@@ -384,7 +395,7 @@ class Runtime:
     max_skipped_steps: Count = 30
     xla: bool | Auto = "auto"
     fused_layers: bool | Auto = "auto"
-    space_to_depth: bool = False
+    space_to_depth: bool = setting(False, Role.TRAINING)
     resize_on: Literal["host", "device"] | Auto = "auto"
     resize_by: Literal["gather", "matmul"] | Auto = "auto"
     accumulation_steps: Count | Auto = "auto"
@@ -506,9 +517,10 @@ KEYS = list(_FIELDS)
 """The gin name of every setting."""
 
 
-def keys(role: Role) -> list[str]:
+@functools.cache
+def keys(role: Role) -> tuple[str, ...]:
     """The gin names of the settings that have any of these roles."""
-    return [key for key, field in _FIELDS.items() if field.metadata.get("role", Role(0)) & role]
+    return tuple(key for key, one in _FIELDS.items() if one.metadata.get("role", Role(0)) & role)
 
 
 def defaults(role: Role) -> dict[str, Any]:

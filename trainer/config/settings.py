@@ -1,9 +1,9 @@
-"""A whole, checked configuration, made of the sections."""
+"""A whole, checked configuration, and the layers that it is made from."""
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import pydantic
@@ -23,6 +23,30 @@ from trainer.config.validation import frozen, unknown_setting, wrong_value
 from trainer.errors import UsageError, suggest
 
 _SMALLEST, _LARGEST, _LARGEST_RATE = 1e-30, 2**31, 1e38
+USER = "user"
+
+
+@dataclasses.dataclass(frozen=True)
+class Layer:
+    """Settings that were given together: by one gin file, or as bindings."""
+
+    settings: Mapping[str, Any]
+    source: str | None = USER
+    """It may also name the shipped file that has this very text, or be None if nobody wrote it."""
+    origins: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    """Where each setting was written, for a message."""
+    is_stored: bool = False
+    """Whether it is a run's operative config."""
+
+    def within(self, scopes: Sequence[str]) -> Layer:
+        """Keeps the settings that have no scope, or one of these."""
+        parts = {key: key.rpartition("/") for key in self.settings}
+        names = {key: name for key, (scope, _, name) in parts.items() if scope in ("", *scopes)}
+        return dataclasses.replace(
+            self,
+            settings={name: self.settings[key] for key, name in names.items()},
+            origins={name: self.origins[key] for key, name in names.items() if key in self.origins},
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,10 +57,12 @@ class Config:
     runtime: Runtime = dataclasses.field(default_factory=Runtime)
     run: Run = dataclasses.field(default_factory=Run)
     benchmark: Benchmark = dataclasses.field(default_factory=Benchmark)
-    bound: frozenset[str] = dataclasses.field(default=frozenset(), compare=False, repr=False)
-    """The settings that the user named, even if only to give the default."""
-    origins: Mapping[str, str] = dataclasses.field(default_factory=dict, compare=False, repr=False)
-    """Where each bound setting was written."""
+    layers: tuple[Layer, ...] = dataclasses.field(default=(), compare=False, repr=False)
+    """What the user gave. Once a command has resolved them, one layer holds every value."""
+    automatic: tuple[str, ...] = dataclasses.field(default=(), compare=False, repr=False)
+    """The settings that were `auto` until they were resolved."""
+    sources: Mapping[str, str] = dataclasses.field(default_factory=dict, compare=False, repr=False)
+    """What run.json keeps under this name."""
 
     def settings(self) -> dict[str, Any]:
         """Every value by its gin name."""
@@ -46,19 +72,25 @@ class Config:
             for field in dataclasses.fields(section)
         }
 
-    def chosen(self) -> dict[str, Any]:
-        """The settings that the user named or changed."""
-        defaults = Config().settings() | {"Input.image_size": self.model.network.image_size}
-        return {
-            key: value
-            for key, value in self.settings().items()
-            if key in self.bound or value != defaults[key]
-        }
+    @property
+    def given(self) -> list[Layer]:
+        """The layers, and any values that `dataclasses.replace` has put over them."""
+        from trainer.config.resolution import resolve
+
+        made = resolve(self.layers).settings()
+        replaced = {key: value for key, value in self.settings().items() if value != made[key]}
+        return [*self.layers, Layer(replaced)] if replaced else list(self.layers)
+
+    @property
+    def bound(self) -> set[str]:
+        """The settings that the user named, for a command to look at before it resolves them."""
+        return {key.rpartition("/")[2] for layer in self.given for key in layer.settings}
 
     def updated(self, settings: Mapping[str, Any]) -> Config:
-        """A validated copy with these settings, given by their gin names."""
-        origins = {key: origin for key, origin in self.origins.items() if key not in settings}
-        return build({**self.chosen(), **settings}, origins)
+        """A validated copy with these settings, given by their gin names, as one more layer."""
+        from trainer.config.resolution import resolve
+
+        return resolve([*self.given, Layer(settings)])
 
 
 def build(settings: Mapping[str, Any], origins: Mapping[str, str] | None = None) -> Config:
@@ -92,13 +124,10 @@ def build(settings: Mapping[str, Any], origins: Mapping[str, str] | None = None)
                 f"{key} = {value!r} is beyond the limits. It must be 0, or from {_SMALLEST:g} to "
                 f"{largest:,}."
             )
-    if "Input.image_size" not in settings:
-        usual_size = sections["model"].network.image_size
-        sections["input"] = dataclasses.replace(sections["input"], image_size=usual_size)
     _check_image_sizes(sections["model"], sections["input"])
     for cell in sections["benchmark"].cells:
         _check_cell(cell)
-    return Config(**sections, bound=frozenset(settings), origins=origins or {})
+    return Config(**sections)
 
 
 def _check_image_sizes(model: Model, options: Input) -> None:

@@ -17,6 +17,7 @@ from typing import Any, cast
 
 from trainer import storage
 from trainer.config import Input
+from trainer.config.sections import AS_STORED
 from trainer.config.validation import frozen
 from trainer.datasets import pictures
 from trainer.datasets.cache import cache_folder
@@ -31,7 +32,6 @@ from trainer.datasets.workers import in_parallel, in_threads
 from trainer.errors import UsageError, abridge
 from trainer.records.digests import content_digest, digest
 from trainer.records.manifest import Manifest
-from trainer.records.run import AS_STORED
 
 log = logging.getLogger(__name__)
 

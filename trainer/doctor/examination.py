@@ -19,7 +19,7 @@ from trainer.errors import TrainerError, UsageError
 from trainer.models.footprint import count_footprint
 from trainer.monitor import Monitor
 from trainer.planning.plan import checkpoint_copies
-from trainer.runs import fine_tuning
+from trainer.runs.starting_point import for_timing
 from trainer.runtime import health, network, process
 from trainer.runtime.cluster import Cluster, read_cluster
 from trainer.runtime.health import Check
@@ -37,7 +37,7 @@ def examine(config: Config, monitor: Monitor) -> list[Check]:
     def take_weights() -> str:
         """Applies the weights, which decide the network to time and its checkpoints' size."""
         nonlocal config
-        config = fine_tuning.for_timing(config)
+        config = for_timing(config)
         return f"A {config.model.name}."
 
     weights = []
@@ -67,7 +67,7 @@ def _attempt(name: str, check: Callable[[], str]) -> Check:
     try:
         return Check(name, "ok", check())
     except TrainerError as error:
-        return Check.from_error(name, error)
+        return Check(name, "failed", str(error))
     except OSError as error:
         return Check(
             name, "failed", f"{error.filename}: {error.strerror}.", "Check the access to it."
@@ -121,20 +121,19 @@ def _check_free_space(config: Config, folder: str) -> Check:
     try:
         parameters = count_footprint(config, config.input.num_classes or 1000).parameters
     except TrainerError as error:
-        return Check.from_error("model", error)
+        return Check("model", "failed", str(error))
     keep, copies = config.run.keep_checkpoints, checkpoint_copies(config.recipe)
     return health.checkpoint_room(folder, parameters, keep, copies)
 
 
 def _check_devices(config: Config, alone: bool) -> Iterator[Check]:
-    settings = {key: value for key, value in config.chosen().items() if not key.startswith("Run.")}
     environment = process.child_environment()
     if alone:  # The peers have been reported already.
         environment |= {"TF_CONFIG": "{}"}
-        settings.pop("Runtime.strategy", None)
+        config = config.updated({"Runtime.strategy": "auto"})
     with tempfile.NamedTemporaryFile() as nccl_log:
         environment |= network.nccl_log_environment(nccl_log.name)
-        checks, fault = _run_probe(Config().updated(settings), environment)
+        checks, fault = _run_probe(config, environment)
     yield from checks
     if fault and _all_reduce_passed(checks):
         remedy = "Try `benchmark`. Between machines, run it with NCCL_DEBUG=INFO."
@@ -152,7 +151,7 @@ def _check_devices(config: Config, alone: bool) -> Iterator[Check]:
 def _run_probe(config: Config, environment: dict[str, str]) -> tuple[list[Check], str | None]:
     """Runs the probe process. Returns its checks, and how it crashed or hung if it did."""
     seconds = seconds_allowed(config)
-    gin = operative.to_gin(config, only_chosen=True).encode()
+    gin = operative.to_gin(config, with_callbacks=False).encode()
     command = [sys.executable, "-m", "trainer.doctor.probe"]
     with subprocess.Popen(command, stdin=PIPE, stdout=PIPE, stderr=PIPE, env=environment) as child:
         try:

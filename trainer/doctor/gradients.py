@@ -48,7 +48,7 @@ def check(config: Config, devices: Devices, peers: Peers) -> Check:
     footprint = count_footprint(config, classes)
     if race_is_due(config, devices.choices):
         micro_batch = plan_batch(config, devices, footprint).replica_batch
-        race.choose_layers(config, devices, peers, micro_batch, IndexCache())
+        devices = race.choose_layers(config, devices, peers, micro_batch, IndexCache())
     layout = plan_batch(config, devices, footprint)
     with out_of_memory_explained(layout):
         size, all_reduce, passes = _measure(config, devices, peers, layout, classes)

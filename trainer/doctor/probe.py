@@ -10,7 +10,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from trainer.config import Config, loader
+from trainer.config import Config, resolution
 from trainer.errors import TrainerError
 from trainer.monitor import Monitor
 from trainer.runtime import health, machine, process
@@ -86,7 +86,7 @@ def _checks(config: Config, peers: Peers) -> Iterator[Check]:
 
 
 def main() -> None:
-    config = loader.load([], [sys.stdin.read()])
+    config = resolution.load([], [sys.stdin.read()])
     process.prepare_process(config.runtime.tpu)
     peers = Peers(read_cluster(), timeout=seconds_allowed(config) / 2)
     stage = "devices"
@@ -100,7 +100,7 @@ def main() -> None:
                 send(check)
                 stage = "gradients" if check.name == "all-reduce" else stage
     except TrainerError as error:
-        send(Check.from_error(stage, error))
+        send(Check(stage, "failed", str(error)))
     os._exit(0)
 
 

@@ -68,6 +68,7 @@ def unknown(machine: Machine, reason: str) -> dict[str, Any]:
         "basis": None,
         "detail": reason,
         **dict.fromkeys(("weak", "layout", "precision", "pace", "data", "evaluation", "launch")),
+        "train_arguments": None,
         "price_per_hour": machine.price_per_hour,
         "price_source": None if machine.price_per_hour is None else machine.price_source,
         "notes": list(filter(None, [machine.note, launch.obstacle(machine)])),

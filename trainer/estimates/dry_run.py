@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from trainer.config import Config
 from trainer.errors import UsageError
 from trainer.estimates import costing, wording
 from trainer.estimates.overhead import Terms
@@ -14,7 +13,8 @@ from trainer.machines import GIB, Machine
 from trainer.monitor import Monitor
 from trainer.planning.plan import make_plan
 from trainer.planning.plan_text import plan_rows
-from trainer.runs import fine_tuning, resuming
+from trainer.runs.starting_point import StartingPoint
+from trainer.runs.teacher import find_teacher
 from trainer.runtime import process
 from trainer.runtime.cluster import read_cluster
 from trainer.training import preflight
@@ -22,21 +22,29 @@ from trainer.training.job import try_user_code
 
 
 def dry_run(
-    config: Config, machine: Machine, spot: bool, monitor: Monitor, callbacks: Sequence[Any] = ()
+    start: StartingPoint,
+    machine: Machine,
+    spot: bool,
+    monitor: Monitor,
+    callbacks: Sequence[Any] = (),
 ) -> dict[str, Any]:
     """The data is read if it is named, and otherwise taken to be ImageNet."""
-    cluster = read_cluster()
-    config = resuming.with_stored_settings(config)
+    cluster, config = read_cluster(), start.config
     devices = costing.devices_of(machine, config, cluster)
     host_memory = round((machine.host_gib or 0) * GIB)
     with process.accelerators_left_alone():
         if config.input.data_dir:
-            plan = preflight.dry_run(config, monitor, callbacks, devices, host_memory)
+            plan = preflight.dry_run(start, monitor, callbacks, devices, host_memory)
         else:
-            config, data = fine_tuning.for_timing(config), assumed_data(config)
-            notes = try_user_code(config, len(data.classes))
+            start, data = start.with_weights(), assumed_data(config)
+            config, teacher = start.config, start.teacher or find_teacher(config)
+            credits = [c for one in (start.pretrained, teacher) if one for c in one.credits]
+            facts = {
+                "model_notes": try_user_code(config, len(data.classes)),
+                "credits": tuple(credits),
+            }
             plan = make_plan(
-                config, devices, data, teacher=Workload(config, data).teacher, model_notes=notes
+                config, devices, data, None, teacher.footprint if teacher else None, **facts
             )
             monitor.facts("Plan", plan_rows(plan))
 

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from trainer.config import Config, Role, keys, loader, operative
+from trainer.config.resolution import Brought, resolve
 from trainer.datasets.discovery import discover
 from trainer.datasets.prepare.local_copy import Form
 from trainer.datasets.separation import separate
@@ -18,12 +19,14 @@ from trainer.estimates.benchmarks import Benchmark
 from trainer.estimates.launch import files_left_behind, launch_command
 from trainer.estimates.overhead import Assumptions, Terms
 from trainer.estimates.workload import Workload, assumed_data
-from trainer.machines import Machine, check_price, machine_named, machine_table, own_price
+from trainer.machines import Machine, check_price, machine_named, machine_table
 from trainer.records.run import DataDescription
-from trainer.runs import fine_tuning
+from trainer.runs.starting_point import for_timing
 from trainer.storage.shipped import DATA_DIR, GIN_DIR, shipped_rows
 
 FORMAT_VERSION = 1
+# Each machine has its own price, unless the user has bound one.
+_OWN_PRICES = {"Runtime.price_per_hour": None}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,25 +44,26 @@ class Options:
     """The flags that give `train` the same settings, for the launch command."""
 
 
-def estimate(config: Config, options: Options) -> dict[str, Any]:
-    if config.runtime.strategy == "multi_worker_mirrored":
+def estimate(given: Config, options: Options) -> dict[str, Any]:
+    if given.runtime.strategy == "multi_worker_mirrored":
         raise UsageError(
             "An estimate is for one machine. Leave out Runtime.strategy = 'multi_worker_mirrored', "
             "which hardware/multi_worker.gin sets."
         )
     terms = Terms(Assumptions.with_changes(options.assumptions), options.spot)
-    config = config if options.target else fine_tuning.for_timing(config)
+    recipes = list(_recipes_reaching(options.target, given)) if options.target else []
+    config = for_timing(given, _OWN_PRICES)
     benchmarks = [Benchmark.read(path) for path in options.benchmarks]
     machines, data = _select_machines(config, options, benchmarks), _describe_data(config, options)
-    recipes = _recipes_reaching(options.target, config) if options.target else [(config, {})]
     rows = []
-    for recipe, about in recipes:
+    for recipe, about in recipes or [(config, {})]:
         work = Workload(recipe, data)
         work.trained, work.teacher  # noqa: B018  # A wrong recipe is wrong on every machine.
         for machine in machines:
             try:
                 row = costing.estimate_on(machine, work, terms, benchmarks) | about
                 arguments = [*about.get("arguments", ()), *_train_flags(machine, options)]
+                row["train_arguments"] = ["--machine", machine.machine, *arguments]
                 row["launch"] = launch_command(machine, work, row, options.spot, arguments)
             except UsageError as error:
                 row = costing.unknown(machine, str(error))
@@ -76,7 +80,7 @@ def estimate(config: Config, options: Options) -> dict[str, Any]:
     ]
     if options.target and config.input.data_dir:
         notes.append("--target is for full ImageNet, so Input.data_dir was not read.")
-    local = files_left_behind(config, options.arguments)
+    local = files_left_behind(given, options.arguments)
     if local and any(row["launch"] for row in rows):
         notes.append(
             f"The rented machine will not have {abridge(local)}. Before you launch, copy that to "
@@ -149,7 +153,7 @@ def _select_machines(
     names = list(dict.fromkeys(names))
 
     prices = {name: (price, "given with --price") for name, price in options.prices.items()}
-    if (price := own_price(config)) is not None:
+    if (price := config.runtime.price_per_hour) is not None:
         prices = {"": (price, "Runtime.price_per_hour"), **prices}
     for name, (price, source) in prices.items():
         check_price(price, f"The price{f' of {name}' if name else ''} ({source})")
@@ -163,12 +167,11 @@ def _select_machines(
     return [table[name] for name in names]
 
 
-def _recipes_reaching(target: float, config: Config) -> Iterator[tuple[Config, dict[str, Any]]]:
+def _recipes_reaching(target: float, given: Config) -> Iterator[tuple[Config, dict[str, Any]]]:
     """Yields the shipped recipes whose published top-1 is at least the target."""
-    chosen = config.chosen()
     recipe_keys = {*operative.result_settings({}), *keys(Role.DATA), "Recipe.teacher"}
     recipe_keys.discard("Input.staged_form")
-    if changed := [key for key in chosen if key in recipe_keys]:
+    if changed := sorted(given.bound & recipe_keys):
         raise UsageError(
             f"--target ranks the shipped recipes as they were published, on ImageNet, so it cannot "
             f"take {abridge(changed)}. Leave out those settings, or --target."
@@ -184,7 +187,8 @@ def _recipes_reaching(target: float, config: Config) -> Iterator[tuple[Config, d
         if float(row["top_1"]) >= round(target * 100, 9):
             file = f"recipes/{row['recipe']}.gin"
             length = [f"Recipe.epochs={row['epochs']}"] if "epochs" in row else []
-            recipe = loader.load([GIN_DIR / file], length).updated(chosen)
+            layers = [*loader.read([GIN_DIR / file], length), *given.given]
+            recipe = resolve(layers, Brought("time", machine=_OWN_PRICES))
             about = {
                 "recipe": row["recipe"],
                 "epochs": recipe.recipe.epochs,

@@ -14,30 +14,28 @@ from trainer.estimates.overhead import Terms
 from trainer.estimates.workload import Workload, assumed_data
 from trainer.machines import Machine
 from trainer.records.run import RunFolder
-from trainer.runs import fine_tuning, migrations
+from trainer.runs import migrations
+from trainer.runs.starting_point import for_timing
 
 log = logging.getLogger(__name__)
 
 
-def with_cheapest_form(config: Config, machine: Machine, spot: bool) -> Config:
+def cheapest_form(given: Config, machine: Machine, spot: bool) -> str | None:
     """A run that has begun keeps its form, since another would be another data set."""
-    if config.input.staged_form != "auto":
-        return config
-    folder = config.run.model_dir and RunFolder(storage.absolute(config.run.model_dir))
+    folder = given.run.model_dir and RunFolder(storage.absolute(given.run.model_dir))
     if folder and (stored := migrations.read_description(folder)):
-        return config.updated({"Input.staged_form": stored.settings["Input.staged_form"]})
-    manifest = jpeg_manifest(discover(config.input.data_dir, config.input).root)
+        return stored.settings["Input.staged_form"]
+    manifest = jpeg_manifest(discover(given.input.data_dir, given.input).root)
     if not manifest:
         log.info("The data is read as it is, since it is not JPEG shards from `prepare`.")
-        return config.updated({"Input.staged_form": None})
+        return None
     counts = {f"Input.{name}_images": split.images for name, split in manifest.splits.items()}
-    timed = fine_tuning.for_timing(config)
-    data = assumed_data(timed.updated(counts | {"Input.num_classes": len(manifest.classes)}))
+    timed = for_timing(given.updated(counts | {"Input.num_classes": len(manifest.classes)}))
     try:
-        row = costing.estimate_on(machine, Workload(timed, data), Terms(spot=spot))
-        form = (row["data"] or {}).get("staged_form") or "jpeg"
-        log.info("By the estimate, Input.staged_form = %r is cheapest here.", form)
+        row = costing.estimate_on(machine, Workload(timed, assumed_data(timed)), Terms(spot=spot))
     except UsageError:
-        form = "jpeg"
         log.info("The data stays in JPEGs, since there is no estimate for this run.")
-    return config.updated({"Input.staged_form": form})
+        return "jpeg"
+    form = (row["data"] or {}).get("staged_form") or "jpeg"
+    log.info("By the estimate, Input.staged_form = %r is cheapest here.", form)
+    return form

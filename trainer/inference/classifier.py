@@ -27,12 +27,14 @@ _TOP = 5
 
 class Classifier:
     def __init__(self, trained: TrainedModel) -> None:
-        config = trained.config.updated({"Runtime.space_to_depth": False})
+        config = trained.config
         self.tensors, self.progress = trained.final_weights()
         self.step = self.progress.step if self.progress else None
         self._options, self._classes = config.input, trained.classes
-        self.model = build_model(config, len(trained.classes))
-        variables = named_variables(self.model)
+        # A backbone gets a head all the same, since the embeddings are what a head takes.
+        self.model = build_model(config, len(trained.classes) or 1)
+        named = named_variables(self.model).items()
+        variables = {k: v for k, v in named if trained.classes or not k.startswith("fc/")}
         check_fit(variables, self.tensors)
         for name, variable in variables.items():
             variable.assign(self.tensors[name])
@@ -71,6 +73,8 @@ class Classifier:
 
     def _from_pixels(self, pixels: tf.Tensor) -> dict[str, tf.Tensor]:
         logits, embeddings = with_embeddings(self.model, lambda: self._logits(pixels))
+        if not self._classes:
+            return {"embeddings": embeddings}
         return {"logits": logits, "embeddings": embeddings, **self._of_every_label(logits)}
 
     def probabilities(self, logits: tf.Tensor) -> tf.Tensor:
@@ -89,6 +93,8 @@ class Classifier:
         @tf.function(input_signature=[tf.TensorSpec([None], tf.string, "image_bytes")])
         def serve(image_bytes: tf.Tensor) -> dict[str, tf.Tensor]:
             images = tf.map_fn(self._prepare_as_shown, image_bytes, fn_output_signature=self._image)
+            if not classes:
+                return self._from_pixels(images)
             logits = self._logits(images)
             probabilities = self.probabilities(logits)
             best = tf.math.top_k(logits, min(_TOP, len(classes))).indices
@@ -103,5 +109,5 @@ class Classifier:
         module = tf.Module()
         module.weights, module.__call__ = list(self.model.variables), serve
         module.from_pixels = self.from_pixels
-        module.classes = tf.Variable(classes, trainable=False)
+        module.classes = tf.Variable(classes, trainable=False, dtype=tf.string)
         tf.saved_model.save(module, folder, {"serving_default": serve, "pixels": self.from_pixels})

@@ -23,7 +23,7 @@ from trainer.runs import migrations
 from trainer.runs.checkpoints import weights_sha256
 from trainer.runs.trained_model import TrainedModel, locate
 from trainer.runtime.worker import Worker, start_worker
-from trainer.training.job import name_read_faults, open_data, with_absolute_paths
+from trainer.training.job import name_read_faults, open_data
 
 _STEPS_PER_LOOP = 4
 _WITH_TRAINED = "The score includes any images that the model has trained on, so it is no accuracy."
@@ -31,7 +31,7 @@ _WITH_TRAINED = "The score includes any images that the model has trained on, so
 
 def evaluate(config: Config, monitor: Monitor) -> dict[str, Any]:
     with start_worker(config.runtime, monitor) as worker:
-        trained = locate(with_absolute_paths(config))
+        trained = locate(config)
         config = trained.config
         if worker.is_chief:
             score_files.check_destinations(config)

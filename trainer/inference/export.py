@@ -19,7 +19,6 @@ from trainer.monitor import Monitor
 from trainer.planning.plan import evaluation_label
 from trainer.runs import trained_model
 from trainer.runtime import process
-from trainer.training.job import with_absolute_paths
 
 FORMATS = ("savedmodel", "keras", "onnx", "tflite", "safetensors")
 _GRAPH = "saved_model.pb"
@@ -34,15 +33,15 @@ def export(
     if store.entries(output) if store.is_dir(output) else store.exists(output):
         raise UsageError(f"{output} is not an empty folder. Export to a new one.")
     process.leave_tpu_chips_alone()  # A run may be training on them.
-    trained = trained_model.locate(with_absolute_paths(config) if int8 else config)
+    trained = trained_model.locate(config, needs_head=int8)
     to_quantise = _to_quantise(formats) if int8 else []
-    formats, notes = _possible(formats, trained.config.model)
+    formats, notes = _possible(formats, trained.config.model, bool(trained.classes))
     formats = list(dict.fromkeys(formats + to_quantise))
     if label := evaluation_label(trained.config):
         notes.insert(0, f"It predicts as the recipe evaluates: {label}.")
     # Beside it: TensorFlow Serving would take an empty folder for a new version.
     storage.check_writable(storage.join(output, _GRAPH) if store.is_dir(output) else output)
-    data = int8_data.find(trained, monitor) if int8 else None
+    data = int8_data.find(config, trained, monitor) if int8 else None
     if data:  # Weights that name no classes were scored under the data's names.
         trained = dataclasses.replace(trained, classes=data.scored.outputs)
 
@@ -110,7 +109,7 @@ def _to_quantise(asked: Sequence[str]) -> list[str]:
     return kinds
 
 
-def _possible(asked: Sequence[str], model: Model) -> tuple[list[str], list[str]]:
+def _possible(asked: Sequence[str], model: Model, has_head: bool) -> tuple[list[str], list[str]]:
     """The formats to write, and a note of any usual one that is left out."""
     for kind in asked:
         if kind not in FORMATS:
@@ -118,6 +117,13 @@ def _possible(asked: Sequence[str], model: Model) -> tuple[list[str], list[str]]
             raise UsageError(f"There is no format {kind!r}.{hint}")
     if "onnx" in asked and not importlib.util.find_spec("tf2onnx"):
         raise UsageError("ONNX needs its converter: pip install 'resnet-trainer[onnx]'")
+    if not has_head:
+        if needing := [kind for kind in asked if kind in ("keras", "safetensors")]:
+            raise UsageError(
+                f"These weights have no head, and --format {needing[0]} holds a classifier. Choose "
+                "savedmodel, onnx or tflite, which give the embeddings, or fine-tune them first."
+            )
+        asked = asked or ["savedmodel"]
     obstacle = _unlike_torchvision(model)
     if obstacle and "safetensors" in asked:
         raise UsageError(

@@ -13,6 +13,7 @@ from typing import Any
 import safetensors.numpy
 import tensorflow as tf
 import tf_keras
+from tensorflow.lite.tools import flatbuffer_utils
 
 from trainer.config import Model
 from trainer.errors import UsageError
@@ -21,11 +22,14 @@ from trainer.models import pretrained
 from trainer.models.cards import weight_format
 from trainer.models.torch_format import to_torch
 from trainer.runs.trained_model import TrainedModel
+from trainer.storage import hub
 
 Written = tuple[str, list[str]]
 """The file or folder, and what its reader needs to know."""
 
 _ONNX_OPSET = 17
+# Many programs, such as OpenCV, take only the first.
+_OUTPUTS = ["logits", "embeddings", "probabilities"]
 
 
 def _saved_model(classifier: Classifier, _trained: TrainedModel, folder: Path) -> Written:
@@ -40,10 +44,10 @@ def _safetensors(classifier: Classifier, trained: TrainedModel, folder: Path) ->
         notes.append(f"The safetensors are for {_in_timm(trained)}.")
     else:
         tensors = to_torch(model.name, classifier.tensors)
-    metadata = pretrained.metadata(trained.config, trained.classes)
-    (folder / pretrained.FILE_NAME).write_bytes(safetensors.numpy.save(tensors, metadata))
+    metadata = pretrained.metadata(trained.config, trained.classes, trained.credits)
+    (folder / hub.TENSORS).write_bytes(safetensors.numpy.save(tensors, metadata))
     flip = "In torchvision or timm, average the safetensors' logits with the flipped image's."
-    return pretrained.FILE_NAME, notes + [flip] * trained.config.input.eval_flip
+    return hub.TENSORS, notes + [flip] * trained.config.input.eval_flip
 
 
 def _in_timm(trained: TrainedModel) -> str:
@@ -94,6 +98,7 @@ def _onnx(classifier: Classifier, _trained: TrainedModel, folder: Path) -> Writt
         raise UsageError(
             f"ONNX has no {min(unknown)}, which this model uses. Choose another format."
         )
+    model.graph.output.sort(key=lambda output: _OUTPUTS.index(output.name))
     (folder / "model.onnx").write_bytes(model.SerializeToString())
     return "model.onnx", []
 
@@ -112,7 +117,7 @@ def to_tflite(classifier: Classifier, **converter_options: Any) -> bytes:
             converter = tf.lite.TFLiteConverter.from_saved_model(scratch)
             for name, value in converter_options.items():
                 setattr(converter, name, value)
-            return converter.convert()
+            content = converter.convert()
         except Exception as error:  # The class of its errors is private.
             reason = next(
                 (line for line in str(error).splitlines() if "TF Select ops" in line), error
@@ -120,6 +125,11 @@ def to_tflite(classifier: Classifier, **converter_options: Any) -> bytes:
             raise UsageError(
                 f"LiteRT cannot run this model ({str(reason)[:200]}). Choose another format."
             ) from None
+    model = flatbuffer_utils.convert_bytearray_to_object(bytearray(content))
+    outputs = model.signatureDefs[0].outputs
+    outputs.sort(key=lambda output: _OUTPUTS.index(output.name.decode()))
+    model.subgraphs[0].outputs = [output.tensorIndex for output in outputs]
+    return bytes(flatbuffer_utils.convert_object_to_bytearray(model))
 
 
 WRITERS: dict[str, Callable[[Classifier, TrainedModel, Path], Written]] = {

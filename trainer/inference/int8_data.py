@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
+from typing import Any
 
 from trainer import storage
-from trainer.config import Role, keys
+from trainer.config import Config, Role, keys
 from trainer.datasets import listing
 from trainer.datasets.discovery import discover
 from trainer.datasets.image_set import ImageSet
@@ -18,7 +19,7 @@ from trainer.inference.predict import images_at
 from trainer.monitor import Monitor
 from trainer.records.run import RunDescription, RunFolder
 from trainer.runs import migrations
-from trainer.runs.trained_model import TrainedModel
+from trainer.runs.trained_model import TrainedModel, locate
 from trainer.training.job import open_data
 
 
@@ -32,7 +33,7 @@ class Int8Data:
     """Its labels are the model's."""
 
 
-def find(trained: TrainedModel, monitor: Monitor) -> Int8Data:
+def find(given: Config, trained: TrainedModel, monitor: Monitor) -> Int8Data:
     options = trained.config.input
     if not (options.data_dir or options.validation_path):
         raise UsageError(
@@ -49,7 +50,7 @@ def find(trained: TrainedModel, monitor: Monitor) -> Int8Data:
         if not (is_run and isinstance(error, LayoutError) and _holds_only_pictures(folder)):
             raise
     try:
-        scored = _scored(_with_own_data(trained), monitor)
+        scored = _scored(locate(given.updated(_of_own_data(trained))), monitor)
     except UsageError as error:
         raise UsageError(
             f"The pictures in {folder} have no labels, so --int8 must score on the run's own. "
@@ -84,12 +85,7 @@ def _holds_only_pictures(folder: str) -> bool:
     return not any(entry.is_dir or entry.name.lower().endswith(SUFFIXES) for entry in entries)
 
 
-def _with_own_data(trained: TrainedModel) -> TrainedModel:
+def _of_own_data(trained: TrainedModel) -> dict[str, Any]:
     assert isinstance(trained.source, RunFolder)
-    run = RunDescription.read(trained.source.description)
-    own = {
-        key: run.settings[key]
-        for key in ("Input.data_dir", *keys(Role.DATA))
-        if key in run.settings
-    }
-    return dataclasses.replace(trained, config=trained.config.updated(own), own_data=run.data)
+    stored = RunDescription.read(trained.source.description).settings
+    return {key: stored[key] for key in ("Input.data_dir", *keys(Role.DATA)) if key in stored}

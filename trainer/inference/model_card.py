@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping, Sequence
-from pathlib import PurePosixPath
-from typing import cast
+from typing import Any, NamedTuple, cast
 
-from trainer import storage
+import yaml
+
 from trainer.config import Config, Input
+from trainer.config.user_code import network_name
 from trainer.datasets.labels.classes import readable_name
 from trainer.datasets.pictures import resolve_reading
 from trainer.errors import printable
 from trainer.inference.preprocess import FILE_NAME
 from trainer.monitor import counted, format_dollars, format_duration
 from trainer.planning.plan import evaluation_label
-from trainer.records.run import Progress, RunDescription, RunFolder, TrainedAs
+from trainer.records.run import Credit, Progress, RunDescription, RunFolder, TrainedAs
 from trainer.runs.bill import stored_summary
 from trainer.runs.trained_model import TrainedModel
 from trainer.storage.text import csv_text, markdown_text
@@ -38,6 +39,22 @@ _USES_WITH_SEVERAL_LABELS = {
     "keras": "From pixels to probabilities, in layers that can be trained further",
     "onnx": "From `pixels` to `probabilities`, `logits` and `embeddings`",
     "tflite": "From `pixels` to `probabilities`, `logits` and `embeddings`",
+}
+_USES_WITHOUT_A_HEAD = {
+    "savedmodel": "`serving_default` takes image files and `pixels` pixels; both give `embeddings`",
+    **dict.fromkeys(("onnx", "tflite"), "From `pixels` to `embeddings`"),
+}
+# Hugging Face takes these as they are, and any other licence under the name "other".
+_LICENCE_ID = re.compile(
+    r"apache-2\.0|mit|bsd(-\d-clause)?|cc0-1\.0|cc-by[a-z-]*-\d\.\d|[al]?gpl-\d\.\d"
+)
+_ROLES = {"weights": "Its first weights", "teacher": "Its teacher's weights"}
+_METRICS = {
+    "top_1": ("top-1", "accuracy"),
+    "top_5": ("top-5", "top_5_accuracy"),
+    "mean_class_top_1": ("mean per class", "recall"),
+    "mean_average_precision": ("mAP", "mean_average_precision"),
+    "mean_f1": ("mean F1", "f1"),
 }
 _SEVERAL_LABELS = (
     " A picture may have any number of them. Each one's probability is the sigmoid of its logit, "
@@ -62,25 +79,69 @@ def card(
     name = "A custom network" if model.builder else model.name
     listed = ", ".join(_text(readable_name(one)) for one in classes[:_CLASSES_LISTED])
     several = trained.config.input.multi_label
-    uses = _USES | (_USES_WITH_SEVERAL_LABELS if several else {})
+    uses = (
+        _USES | (_USES_WITH_SEVERAL_LABELS if several else {}) if classes else _USES_WITHOUT_A_HEAD
+    )
     sections = {
         "Files": "\n".join(
             f"- `{file or 'saved_model.pb'}`: {uses[kind]}." for kind, file in files.items()
         ),
         "Classes": f"In output order: {listed}{', …' * (len(classes) > _CLASSES_LISTED)}. "
-        f"`{CLASSES}` lists them all.{_SEVERAL_LABELS * several}",
+        f"`{CLASSES}` lists them all.{_SEVERAL_LABELS * several}"
+        if classes
+        else "",
         "Preprocessing": _preprocessing(trained.config.input),
         **(
             _training(trained, trained.source, cast(Progress, progress))
             if isinstance(trained.source, RunFolder)
             else {"Source": f"Converted from {_origin(trained.source.source)}, without training."}
         ),
+        "Licence": _licence(trained.credits),
         "In int8": "\n".join(f"- `{file}`: {summary}" for file, summary in int8.items()),
         "Notes": "\n".join(f"- {_text(note)}" for note in notes),
     }
-    blocks = [f"# {name} for {len(classes):,} classes", f"Exported by resnet-trainer {VERSION}."]
+    purpose = f"for {len(classes):,} classes" if classes else "without a head"
+    blocks = [_front_matter(trained, progress), f"# {name} {purpose}"]
+    blocks.append(f"Exported by resnet-trainer {VERSION}.")
     blocks += [f"## {title}\n\n{text}" for title, text in sections.items() if text]
     return "\n\n".join(blocks) + "\n"
+
+
+def _front_matter(trained: TrainedModel, progress: Progress | None) -> str:
+    """What Hugging Face reads from a model's README.md."""
+    licences = sorted({name for credit in trained.credits for name in credit.licences})
+    licences += ["unknown"] * (not licences or not all(one.licences for one in trained.credits))
+    facts: dict[str, Any] = {"license": licences[0]}
+    if licences != ["unknown"] and (len(licences) > 1 or not _LICENCE_ID.fullmatch(licences[0])):
+        name = re.sub(r"[^a-z0-9.]+", "-", "-and-".join(licences))
+        facts = {"license": "other", "license_name": name}
+    bases = [one.name for one in trained.credits if one.role == "weights" and "/" in one.name]
+    facts |= {"base_model": bases[0]} if bases else {}
+    facts["pipeline_tag"] = f"image-{'classification' if trained.classes else 'feature-extraction'}"
+    if progress and not isinstance(scored := _own_scores(trained, progress), str):
+        metrics = [
+            {"type": _METRICS[key][1], "name": _METRICS[key][0], "value": round(value, 4)}
+            for key, value in scored.figures.items()
+        ]
+        data = {"name": "The run's validation images", "type": "imagefolder", "split": "validation"}
+        result = {"task": {"type": "image-classification"}, "dataset": data, "metrics": metrics}
+        facts["metrics"] = [metric["type"] for metric in metrics]
+        facts["model-index"] = [{"name": network_name(trained.config.model), "results": [result]}]
+    return f"---\n{yaml.safe_dump(facts, sort_keys=False)}---"
+
+
+def _licence(credits: Sequence[Credit]) -> str:
+    if not credits:
+        return (
+            "No licence is known. The model was made from no other weights, so the terms to check "
+            "are those of its training pictures."
+        )
+    lines = (
+        f"- {_ROLES[one.role]} are from {_text(one.name)}"
+        f"{f' at revision {_text(one.revision)}' if one.revision else ''}: {_text(one.terms)}."
+        for one in credits
+    )
+    return "\n".join([*lines, "", "Their terms may hold for this model too."])
 
 
 def _text(value: object) -> str:
@@ -88,9 +149,7 @@ def _text(value: object) -> str:
 
 
 def _origin(source: str) -> str:
-    """A Hugging Face name, or the end of a path: the user's folders and buckets stay private."""
-    is_path = source.startswith("/") or storage.is_remote(source)
-    return _text(PurePosixPath(source).name if is_path else source)
+    return _text(Credit.of(source).name)
 
 
 def _preprocessing(options: Input) -> str:
@@ -163,8 +222,20 @@ def _training(trained: TrainedModel, folder: RunFolder, progress: Progress) -> d
     }
 
 
+class _Scored(NamedTuple):
+    figures: dict[str, float]
+    when: str
+
+
 def _scores(trained: TrainedModel, progress: Progress) -> str:
-    """Only a score that these very weights got, under these very settings."""
+    if isinstance(scored := _own_scores(trained, progress), str):
+        return scored
+    shown = (f"{_METRICS[key][0]} {value:.1%}" for key, value in scored.figures.items())
+    return f"{scored.when}: {', '.join(shown)}."
+
+
+def _own_scores(trained: TrainedModel, progress: Progress) -> _Scored | str:
+    """The scores that these very weights got under these very settings, or why there are none."""
     own = next((epoch for epoch in progress.history if epoch.step == progress.step), None)
     if not (own and own.validation):
         return "This checkpoint was not evaluated in training. `resnet-trainer evaluate` scores it."
@@ -179,13 +250,9 @@ def _scores(trained: TrainedModel, progress: Progress) -> str:
                 "evaluated with. `resnet-trainer evaluate` with the same bindings scores it."
             )
         found, label = own.plain_validation, None
-    figures = {
-        "top-1": found.top_1,
-        "top-5": found.top_5 if len(trained.classes) > 5 else None,
-        "mean per class": found.mean_class_top_1,
-        "mAP": found.mean_average_precision,
-        "mean F1": found.mean_f1,
-    }
-    shown = ", ".join(f"{name} {value:.1%}" for name, value in figures.items() if value is not None)
+    left_out = {"top_5"} if len(trained.classes) <= 5 else set()
+    figures = found.model_dump(include=_METRICS.keys() - left_out, exclude_none=True)
     enhanced = f" ({label})" if label else ""
-    return f"On {found.images:,} validation images after epoch {own.epoch:.4g}{enhanced}: {shown}."
+    return _Scored(
+        figures, f"On {found.images:,} validation images after epoch {own.epoch:.4g}{enhanced}"
+    )

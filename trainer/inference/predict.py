@@ -42,7 +42,7 @@ def predict(config: Config, paths: Sequence[str], top: int, monitor: Monitor) ->
     on_gpu = config.runtime.device == "gpu"
     if on_gpu:
         _take_an_idle_gpu()
-    trained = trained_model.locate(config)
+    trained = trained_model.locate(config, needs_head=bool(csv_file or maps or not embeddings_file))
 
     import tensorflow as tf
 
@@ -69,7 +69,8 @@ def predict(config: Config, paths: Sequence[str], top: int, monitor: Monitor) ->
             if not readable:
                 continue
             outputs = classifier.from_pixels(np.array([one for _, one in readable], np.float32))
-            probabilities = classifier.probabilities(outputs["logits"]).numpy()
+            logits = outputs["logits"] if classes else tf.zeros([len(readable), 0])
+            probabilities = classifier.probabilities(logits).numpy()
             embeddings += [outputs["embeddings"].numpy()] if embeddings_file else []
             for (file, pixels), row in zip(readable, probabilities, strict=True):
                 prediction = _prediction(file, row, classes, top, options.multi_label)

@@ -1,13 +1,15 @@
-"""What the config.json that comes with weights says: their network, classes and preprocessing."""
+"""What the files that come with weights say: their network, classes, preprocessing and licence."""
 
 from __future__ import annotations
 
 import dataclasses
 import importlib
+import re
 from collections.abc import Collection, Mapping
 from typing import Any, Protocol, cast
 
 import numpy as np
+import yaml
 
 from trainer import storage
 from trainer.config import Model
@@ -15,9 +17,8 @@ from trainer.errors import UsageError
 from trainer.models import transformers_format
 from trainer.models.blueprint import RESNETS
 from trainer.registry import FAMILIES
-from trainer.storage.text import read_json
+from trainer.storage.text import read_json, read_text
 
-PROCESSOR = "preprocessor_config.json"
 _OF_TRAINING_ALONE = (
     "num_classes",
     "drop_rate",
@@ -59,15 +60,24 @@ class Card:
     source: str
     config: Mapping[str, Any]
     processor: Mapping[str, Any] | None = None
+    readme: str = ""
 
     @classmethod
-    def read(cls, path: str, source: str) -> Card:
-        config, beside = read_json(path), storage.join(path.rpartition("/")[0], PROCESSOR)
-        if "model_type" not in config:
-            return cls(source, config)
-        if not storage.store_for(beside).exists(beside):
-            raise transformers_format.undescribed(source)
-        return cls(source, config, read_json(beside))
+    def read(cls, folder: str | None, source: str) -> Card:
+        def path_of(name: str) -> str | None:
+            path = storage.join(folder or "", name)
+            return path if folder and storage.store_for(path).exists(path) else None
+
+        config, processor = (
+            read_json(path) if path else None
+            for path in map(path_of, ("config.json", "preprocessor_config.json"))
+        )
+        # timm names a repository after its architecture.
+        if config is None and (of_timm := re.fullmatch(r"timm/(\w+)\.[\w.-]+(@.*)?", source)):
+            config = {"architecture": of_timm[1]}
+        readme = path_of("README.md")
+        config = {} if config is None else config
+        return cls(source, config, processor, read_text(readme) if readme else "")
 
     @property
     def architecture(self) -> str | None:
@@ -76,8 +86,12 @@ class Card:
 
     @property
     def model_type(self) -> str | None:
-        """Transformers' name for the family."""
-        return self.config.get("model_type")
+        """Transformers' name for the family, unless it only wraps one of timm's networks."""
+        return None if self._wraps_timm else self.config.get("model_type")
+
+    @property
+    def _wraps_timm(self) -> bool:
+        return self.config.get("model_type") == "timm_wrapper"
 
     def network(self) -> dict[str, Any]:
         """The `Model` settings. A ResNet's may lack its name, which its tensors tell."""
@@ -95,24 +109,49 @@ class Card:
         return {"Model.name": name.removeprefix("tv_")} if name else {}
 
     def classes(self) -> list[str]:
-        if self.model_type:
-            return transformers_format.classes(self.config)
         config, given = self.config, self._pretrained_cfg
-        names = config.get("label_names") or given.get("label_names") or config.get("labels") or []
+        names = config.get("label_names") or given.get("label_names") or config.get("labels")
+        names = names or config.get("id2label") or []
         if isinstance(names, dict):
             names = [names[str(number)] for number in range(len(names))]
-        return list(map(str, names))
+        names = list(map(str, names))
+        return transformers_format.classes(names) if "model_type" in config else names
+
+    def takes_sigmoid(self, outputs: int) -> bool:
+        """Whether each output is a probability of its own, as Transformers' pipeline decides it."""
+        problem = self.config.get("problem_type")
+        if problem == "regression":
+            raise UsageError(
+                f"{self.source} was trained for regression, so its outputs are no probabilities. "
+                "Fine-tune it as a classifier with `train --weights`, without --keep_head."
+            )
+        return problem == "multi_label_classification" or outputs == 1
+
+    def licences(self) -> list[str]:
+        """Those in the front matter of the README, and timm's."""
+        front = re.match(r"\s*---\s*\n(.*?)\n---", self.readme, re.DOTALL)
+        try:
+            stated = dict(yaml.safe_load(front[1])) if front else {}
+        except (yaml.YAMLError, TypeError, ValueError):
+            stated = {}  # The licence is then shown as not known.
+        named = stated.get("license_name") or stated.get("license")
+        found = [
+            *(named if isinstance(named, list) else [named]),
+            self._pretrained_cfg.get("license"),
+        ]
+        names = (str(name).lower() for name in found if name)
+        return [name for name in dict.fromkeys(names) if name != "unknown"]
 
     def preprocessing(self, predicts: bool) -> dict[str, Any]:
         """With `predicts`, a warning tells of any step that is only approximated."""
-        if self.processor is None:
+        if not self.model_type:
             given = self._pretrained_cfg
             settings = {f"Input.{key}": given[key] for key in ("mean", "std") if key in given}
             return settings | _timm_transform(given, self.source)
-        if self.model_type == "resnet":
-            return transformers_format.resnet_preprocessing(self.processor, self.source)
-        return transformers_format.vit_preprocessing(
-            self.processor, self.model_type or "", self.source, predicts
+        if self.processor is None:
+            raise transformers_format.undescribed(self.source, "preprocessor_config.json")
+        return transformers_format.preprocessing(
+            self.processor, self.model_type, self.source, predicts
         )
 
     @property

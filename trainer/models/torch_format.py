@@ -44,8 +44,11 @@ def with_bias(theirs: str, *shape: int, ours: str | None = None) -> list[Tensor]
 
 
 def unwrapped(stored: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """Without the prefixes that DistributedDataParallel and torch.compile add."""
-    return {re.sub(r"^((module|_orig_mod)\.)+", "", key): value for key, value in stored.items()}
+    """Without what wrappers put before every name, as Lightning and torch.compile do."""
+    tensors = {re.sub(r"^((module|_orig_mod)\.)+", "", key): value for key, value in stored.items()}
+    while len(tensors) > 1 and len({key.partition(".")[0] for key in tensors}) == 1:
+        tensors = {key.partition(".")[2]: value for key, value in tensors.items()}
+    return tensors
 
 
 def misfits(stored: Mapping[str, np.ndarray], shapes: Mapping[str, tuple[int, ...]]) -> list[str]:
@@ -107,7 +110,7 @@ def from_torch(
         key=lambda name: len(stored.keys() ^ {t.theirs for t in _tensors(name, num_classes)}),
     )
     wanted = list(_tensors(name, num_classes))
-    if not with_head:
+    if not (with_head and any(key.startswith("fc.") for key in stored)):
         wanted = [tensor for tensor in wanted if not tensor.theirs.startswith("fc.")]
         stored = {key: value for key, value in stored.items() if not key.startswith("fc.")}
     if stored.keys().isdisjoint(tensor.theirs for tensor in wanted):

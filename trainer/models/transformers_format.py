@@ -18,10 +18,26 @@ log = logging.getLogger(__name__)
 _PARTS = {"convolution": ("conv", 0), "normalization": ("bn", 1)}
 _RESAMPLING = {2: "bilinear", 3: "bicubic"}
 _WARPED_FROM = 384  # From this size on, Transformers squeezes the whole image into the square.
+# What each class of processor does where its file is silent.
+_CROPS = {"do_center_crop": True, "crop_size": 224, "resample": 3}
+_OF_CLIP = {
+    "size": {"shortest_edge": 224},
+    "image_mean": (0.48145466, 0.4578275, 0.40821073),
+    "image_std": (0.26862954, 0.26130258, 0.27577711),
+}
+_PROCESSORS: dict[str, dict[str, Any]] = {
+    "ViT": {"size": 224, "resample": 2},
+    "DeiT": _CROPS | {"size": 256},
+    "Bit": _CROPS | _OF_CLIP,
+    "CLIP": _CROPS | _OF_CLIP,
+    "ConvNext": {"size": _WARPED_FROM, "crop_pct": 0.875, "resample": 3},
+}
+_USUAL_PROCESSOR = {"vit": "ViT", "deit": "DeiT", "resnet": "ConvNext"}
 
 
 def holds(tensors: Mapping[str, np.ndarray]) -> bool:
-    return any(key.endswith("embedder.embedder.convolution.weight") for key in tensors)
+    firsts = ("embedder.embedder.convolution.weight", "patch_embeddings.projection.weight")
+    return any(key.endswith(firsts) for key in tensors)
 
 
 def renamed(tensors: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
@@ -40,16 +56,14 @@ def _torchvision_name(key: str) -> str:
     return f"layer{int(stage) + 1}.{block}.{layer}.{tensor}"
 
 
-def undescribed(source: str) -> UsageError:
+def undescribed(source: str, file: str) -> UsageError:
     return UsageError(
-        f"{source} is from Transformers, whose tensors do not say what they compute. Keep it as "
-        "model.safetensors beside its config.json and preprocessor_config.json."
+        f"{source} is from Transformers, and has no {file} beside it to say what it computes. Copy "
+        "that file from the model that it was trained from, or from where it was saved."
     )
 
 
-def classes(config: Mapping[str, Any]) -> list[str]:
-    labels = config.get("id2label") or {}
-    names = [str(labels[str(number)]) for number in range(len(labels))]
+def classes(names: list[str]) -> list[str]:
     if all(re.fullmatch(r"LABEL_\d+", name) for name in names):
         return []
     # Its names for ImageNet are lists of synonyms, and not all of them differ.
@@ -61,35 +75,36 @@ def classes(config: Mapping[str, Any]) -> list[str]:
     return list(known) if len(names) == len(known) and alike > 0.95 * len(known) else names
 
 
-def resnet_preprocessing(processor: Mapping[str, Any], source: str) -> dict[str, Any]:
-    size = processor.get("size", _WARPED_FROM)
-    size = size.get("shortest_edge", _WARPED_FROM) if isinstance(size, dict) else size
-    if size >= _WARPED_FROM:
-        raise _irreproducible(source)
-    crop = {
-        "Input.image_size": size,
-        "Input.eval_crop_fraction": processor.get("crop_pct") or 0.875,
-    }
-    return crop | _pixels(processor, source)
-
-
-def vit_preprocessing(
-    processor: Mapping[str, Any], model_type: str, source: str, predicts: bool
+def preprocessing(
+    stated: Mapping[str, Any], model_type: str, source: str, predicts: bool
 ) -> dict[str, Any]:
+    """It goes by the processor's class, since any network may be saved with any processor."""
+    named = stated.get("image_processor_type") or stated.get("feature_extractor_type") or ""
+    kind = re.sub("(ImageProcessor|FeatureExtractor).*", "", named)
+    kind = kind or _USUAL_PROCESSOR.get(model_type, "Bit")
+    if kind not in _PROCESSORS:
+        raise UsageError(
+            f"{source} prepares its pictures with a {named}, which is not reproduced here. Use "
+            f"weights with the processor of {', '.join(_PROCESSORS)}."
+        )
+    processor = _PROCESSORS[kind] | {k: value for k, value in stated.items() if value is not None}
+
     def side(size: Any) -> int:
         sides = set(size.values()) - {None} if isinstance(size, dict) else {size}
         if len(sides) != 1:
             raise _irreproducible(source)
         return sides.pop()
 
-    is_vits = model_type == "vit"  # The others' processors crop unless they are told not to.
-    given = processor.get("size", 256 if model_type == "deit" else 224)
-    squeezes = "height" in given if isinstance(given, dict) else model_type in ("vit", "deit")
-    crops, resized = processor.get("do_center_crop", not is_vits), side(given)
+    given, settings = processor["size"], _pixels(processor, source)
+    resized, crops = side(given), processor.get("do_center_crop")
+    if kind == "ConvNext" and resized < _WARPED_FROM:
+        crop = {"Input.image_size": resized, "Input.eval_crop_fraction": processor["crop_pct"]}
+        return settings | crop
+    squeezes = bool(given.get("height")) if isinstance(given, dict) else kind in ("ViT", "DeiT")
+    squeezes |= kind == "ConvNext"
     size = side(processor.get("crop_size", 224)) if crops else resized
     if size > resized or not (crops or squeezes):
         raise _irreproducible(source)
-    settings = _pixels({"resample": 2 if is_vits else 3, **processor}, source)
     settings["Input.image_size"] = size
     if squeezes and size == resized:
         return settings | {"Input.eval_transform": "whole", "Input.antialias": True}
@@ -106,7 +121,7 @@ def vit_preprocessing(
 
 
 def _pixels(processor: Mapping[str, Any], source: str) -> dict[str, Any]:
-    method = _RESAMPLING.get(processor.get("resample", 2))
+    method = _RESAMPLING.get(processor["resample"])
     has_all_steps = all(processor.get(f"do_{s}", True) for s in ("resize", "rescale", "normalize"))
     takes_bytes = math.isclose(processor.get("rescale_factor", 1 / 255), 1 / 255, rel_tol=1e-5)
     if not (method and has_all_steps and takes_bytes):

@@ -28,7 +28,7 @@ def centre_window(shape: tf.Tensor, fraction: float) -> tf.Tensor:
 def random_window(
     shape: tf.Tensor, seed: tf.Tensor, options: Input, boxes: tf.Tensor | None = None
 ) -> tf.Tensor:
-    if options.eval_transform == "whole":
+    if options.crop_sampler == "squeezed":
         return _window_uniform_in_area(shape, seed, options)
     # Both samplers return the whole image when they give up.
     if options.crop_sampler == "torchvision":
@@ -68,7 +68,7 @@ def _window_uniform_in_area(shape: tf.Tensor, seed: tf.Tensor, options: Input) -
     tallest, widest = map(math.log, options.crop_aspect_ratio)
     area = tf.reduce_prod(full) * (smallest + (largest - smallest) * area_draw)
     shaping = tf.exp((tallest + (widest - tallest) * ratio_draw) * [-1.0, 1.0])
-    if options.eval_transform == "whole":  # Crops are squeezed about as much as the picture is.
+    if options.crop_sampler == "squeezed":  # Crops are squeezed about as much as the picture is.
         shaping *= full / full[::-1]
     sizes = tf.round(tf.sqrt(area * shaping))
     room = full - sizes
@@ -105,7 +105,7 @@ def random_windows(
     full = tf.cast(shapes, tf.float32)
     size_draw, ratio_draw, top_draw, left_draw = tf.unstack(draws, DRAWS_PER_ATTEMPT, axis=2)
     rows, columns = (side + tf.zeros_like(size_draw) for side in tf.split(full, 2, 1))
-    squeezes = options.eval_transform == "whole"
+    squeezes = options.crop_sampler == "squeezed"
     by_area = squeezes or options.crop_sampler == "torchvision"
     sampler = _sizes_uniform_in_area if by_area else _sizes_uniform_in_height
     height, width, good = sampler(rows, columns, size_draw, ratio_draw, options)
@@ -143,7 +143,7 @@ def _sizes_uniform_in_area(
     tallest, widest = map(math.log, options.crop_aspect_ratio)
     area = rows * columns * (smallest + (largest - smallest) * size_draw)
     ratio = tf.exp(tallest + (widest - tallest) * ratio_draw)
-    if options.eval_transform == "whole":
+    if options.crop_sampler == "squeezed":
         ratio *= columns / rows
     return tf.round(tf.sqrt(area / ratio)), tf.round(tf.sqrt(area * ratio)), tf.constant(True)
 

@@ -5,25 +5,23 @@ from __future__ import annotations
 import dataclasses
 from typing import Any, NamedTuple
 
-from trainer.config import Config, Recipe
+from trainer.config import Config, Recipe, Role, keys
+from trainer.config.recipe_checks import HIGH_FOR_ADAM
 from trainer.config.user_code import network_name
 from trainer.errors import UsageError
 from trainer.models.footprint import Footprint, count_footprints
 from trainer.monitor import counted
 from trainer.planning.memory import count_slots, largest_micro_batch
 from trainer.planning.schedule import Schedule, Stage, training_sizes
-from trainer.records.run import DataDescription
+from trainer.records.run import Credit, DataDescription
 from trainer.runtime import machine
 from trainer.runtime.choices import Choices, ChosenDevices, Hardware, PlannedDevices
-from trainer.storage.shipped import GIN_DIR
 
 # A batch that has run on a device may exceed the estimate by this much, which is its margin.
 _PROVEN_MARGIN = 1.25
 # A race takes about a minute, and may save a quarter of the time. So it is repaid by four minutes
 # of the slowest GPU's work, which is this many FLOPs.
 _FLOPS_TO_REPAY_A_RACE = 2e15
-_FINE_TUNING = f"{GIN_DIR / 'finetune.gin'}, "
-_HIGH_FOR_ADAM = 0.02
 # With fewer images, batch norm's statistics are mostly noise. Pretrained weights have better ones.
 _FEWEST_FOR_BATCH_NORM, _FEWEST_TO_FINE_TUNE_IT = 4, 16
 
@@ -109,27 +107,6 @@ def freezes_statistics(config: Config, layout: BatchLayout) -> bool:
     return model.batch_norm_statistics == "frozen"
 
 
-def check_recipe(config: Config) -> None:
-    recipe = config.recipe
-    teaching = recipe.teacher_weight, recipe.teacher_temperature
-    if not recipe.teacher and teaching != (Recipe.teacher_weight, Recipe.teacher_temperature):
-        raise UsageError(
-            "The settings distil from a teacher, but none is named. Bind Recipe.teacher to a run "
-            "folder, a safetensors file or a Hugging Face name."
-        )
-    if recipe.is_adaptive and "Recipe.learning_rate" not in config.chosen():
-        raise UsageError(
-            f"Recipe.optimizer = {recipe.optimizer!r} needs a rate of its own, since the default "
-            "is SGD's. Try Recipe.learning_rate = 1e-3 with Recipe.scale_learning_rate = False."
-        )
-    is_the_default = config.origins.get("Recipe.optimizer", "").startswith(_FINE_TUNING)
-    if is_the_default and (peak := recipe.scaled_rate(recipe.learning_rate)) > _HIGH_FOR_ADAM:
-        raise UsageError(
-            f"Fine-tuning uses AdamW, with which a rate of {peak:g} would wipe out what the "
-            "weights know. Try Recipe.learning_rate = 1e-3, or bind Recipe.optimizer too."
-        )
-
-
 def race_is_due(config: Config, choices: Choices) -> bool:
     undecided = config.runtime.fused_layers == "auto" and choices.race is None
     return undecided and choices.fused_layers and config.model.can_fuse
@@ -169,6 +146,7 @@ class Plan:
     host_memory_bytes: int | None = None
     """The memory of another machine that this plan is for, or 0 if that is unknown."""
     is_imbalanced: bool = False
+    credits: tuple[Credit, ...] = ()
 
     @property
     def footprint(self) -> Footprint:
@@ -246,7 +224,7 @@ class Plan:
                 f"A step has fewer micro-batches than Input.repeats = {options.repeats}, so batch "
                 "norm sees copies of an image together."
             )
-        if recipe.is_adaptive and self.schedule.peak_rate > _HIGH_FOR_ADAM:
+        if recipe.is_adaptive and self.schedule.peak_rate > HIGH_FOR_ADAM:
             notes.append(
                 f"A peak rate of {self.schedule.peak_rate:g} is far above what {recipe.optimizer} "
                 "takes. Try Recipe.learning_rate = 1e-3 with Recipe.scale_learning_rate = False."
@@ -286,6 +264,8 @@ class Plan:
             "validation_images": self.data.validation_images,
             "test_images": self.data.test_images,
             "teacher": self.config.recipe.teacher,
+            "credits": [credit.to_json() for credit in self.credits],
+            "automatic": self.automatic,
             "epochs": self.config.recipe.epochs,
             "steps_per_epoch": self.schedule.steps_per_epoch,
             "total_steps": self.schedule.total_steps,
@@ -293,6 +273,16 @@ class Plan:
             "training_flops": self.training_flops,
             "evaluation": self.evaluation,
             "notes": self.notes,
+        }
+
+    @property
+    def automatic(self) -> dict[str, Any]:
+        """What the settings that fine-tuning leaves at `auto` have become."""
+        config, values = self.config, self.config.settings()
+        shown = (key for key in config.automatic if key in keys(Role.DERIVED))
+        fine_tunes = config.model.weights or "Recipe.epochs" in config.automatic
+        return {
+            key: values[key] for key in sorted(shown) if fine_tunes and key != "Recipe.fine_tuning"
         }
 
     @property

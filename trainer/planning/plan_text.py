@@ -124,6 +124,14 @@ def plan_rows(plan: Plan) -> list[tuple[str, str]]:
         + (f"; ×{recipe.head_rate_factor:g} for the head" if recipe.head_rate_factor != 1 else ""),
         "FLOPs": f"{plan.training_flops:.3g} for all of the training",
     }
+    if plan.automatic:
+        rows["Auto"] = ", ".join(f"{k.partition('.')[2]}={v!r}" for k, v in plan.automatic.items())
+    if plan.credits:
+        terms = (
+            f"{one.name}{' (teacher)' * (one.role == 'teacher')}: {one.terms}"
+            for one in plan.credits
+        )
+        rows["Licence"] = printable("; ".join(terms))
     if config.input.multi_label:
         rows["Labels"] = "several to a picture, each with a probability of its own" + (
             "; every label counts alike" if not plan.class_weights else ""

@@ -4,19 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import posixpath
 from collections.abc import Sequence
 from typing import Any, Literal
 
 from trainer import storage
 from trainer.records.document import Document, Record
 
-AS_STORED = {
-    "Input.upright": False,
-    "Input.transparency": "drop",
-    "Input.sample_range": None,
-    "Input.shrink_to": None,
-}
-"""The settings that say what a picture file means, with the values that leave it as stored."""
 MULTI_LABEL_MEASURES = {"mean_average_precision": "mAP", "mean_f1": "mean F1"}
 MEASURES = {"top_1": "top-1", "mean_class_top_1": "mean per class"} | MULTI_LABEL_MEASURES
 """What the best checkpoint can go by, and how a message names it."""
@@ -48,6 +42,25 @@ class Launch(Record):
     versions: dict[str, str]
 
 
+class Credit(Record):
+    """Weights that a model was made from."""
+
+    name: str
+    """A Hugging Face name, or the end of a path: the user's folders and buckets stay private."""
+    role: Literal["weights", "teacher"] = "weights"
+    revision: str | None = None
+    licences: list[str] = []
+
+    @classmethod
+    def of(cls, source: str, **facts: Any) -> Credit:
+        is_path = source.startswith("/") or storage.is_remote(source)
+        return cls(name=posixpath.basename(source) if is_path else source.split("@")[0], **facts)
+
+    @property
+    def terms(self) -> str:
+        return " and ".join(self.licences) or "no licence is known"
+
+
 class RunDescription(Document):
     settings: dict[str, Any]
     data: DataDescription
@@ -59,6 +72,17 @@ class RunDescription(Document):
     teacher_sha256: str | None = None
     sources: dict[str, str] | None = None
     """Who gave each setting that was not left to its default: "user", or a shipped gin file."""
+    ignored: dict[str, Any] = {}
+    """Bindings that had no effect under the release that began the run, and so never have one."""
+    credits: list[Credit] | None = None
+
+    def pinned(self, source: str) -> str:
+        """A Hugging Face name at the revision that this run has used, or any other as it is."""
+        name = Credit.of(source).name
+        used = (one.revision for one in self.credits or () if one.name == name and one.revision)
+        revision = next(used, None)
+        is_same = source in (self.settings["Model.weights"], self.settings["Recipe.teacher"])
+        return f"{name}@{revision}" if revision and is_same else source
 
     @property
     def identity(self) -> str:

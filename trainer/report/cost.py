@@ -39,7 +39,7 @@ def per_dollar_cells(
 
 def _rows_to_project(rows: list[Row], config: Config) -> tuple[list[Row], str]:
     """Returns the rows that match the model and size chosen, if any, and why none might."""
-    named = {key: value for key, value in config.chosen().items() if key in _CELL_KEYS}
+    named = {key: config.settings()[key] for key in _CELL_KEYS if key in config.bound}
     matching = [
         row for row in rows if all(row[_CELL_KEYS[key]] == value for key, value in named.items())
     ]

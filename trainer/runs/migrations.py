@@ -6,10 +6,13 @@ import contextlib
 import dataclasses
 import logging
 import posixpath
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 
 from trainer import storage
-from trainer.config import Config, Role, keys, loader, operative
+from trainer.config import Config, Layer, operative
+from trainer.config.migrations import BEFORE_THEY_EXISTED, upgraded
+from trainer.config.resolution import Brought, load, resolve
+from trainer.config.settings import USER
 from trainer.datasets import listing, split_names
 from trainer.datasets.discovery import discover, index_and_check
 from trainer.datasets.image_set import READING_VERSION, ImageSet
@@ -21,7 +24,7 @@ from trainer.datasets.source import SPLITS, Request
 from trainer.errors import UsageError
 from trainer.records.digests import PictureRecord
 from trainer.records.run import (
-    AS_STORED,
+    Credit,
     DataDescription,
     Progress,
     RunDescription,
@@ -34,13 +37,6 @@ from trainer.storage.shipped import GIN_DIR
 log = logging.getLogger(__name__)
 
 _MAX_DEPTH, _MAX_SUBFOLDERS = 6, 50
-_USER = "user"
-# What a run did that was stored before these settings existed. Any other has its default.
-_BEFORE_THEY_EXISTED = AS_STORED | {
-    "Model.batch_norm_statistics": "batch",
-    "Input.multi_label": False,
-    "Run.best_by": "top_1",
-}
 # The first finetune.gin is more like the recipes for ImageNet than like today's.
 _FIRST_FINETUNE = {
     "Recipe.optimizer": "sgd",
@@ -52,74 +48,36 @@ _FIRST_FINETUNE = {
 
 
 def read_description(folder: RunFolder) -> RunDescription | None:
-    """The folder's run.json, with a value for every setting that has been added since."""
+    """The folder's run.json, with a value for every field and setting that has been added since."""
     run = RunDescription.read_if_present(folder.description)
-    if run:
-        run.settings = operative.to_json(Config()) | _BEFORE_THEY_EXISTED | run.settings
-    return run
+    if run is None:
+        return None
+    settings = operative.to_json(Config()) | upgraded(run.settings)
+    bound = (key for key, source in (run.sources or {}).items() if source == USER)
+    replaced = {key: run.settings[key] for key in bound if run.settings[key] != settings[key]}
+    named = {"weights": settings["Model.weights"], "teacher": settings["Recipe.teacher"]}
+    credits = [Credit.of(source, role=role) for role, source in named.items() if source]
+    added = {"settings": settings, "ignored": run.ignored | replaced}
+    return run.model_copy(update=added | ({"credits": credits} if run.credits is None else {}))
 
 
-def _lasting_keys() -> list[str]:
-    return [*operative.result_settings({}), "Run.best_by"]
-
-
-def setting_sources(config: Config) -> dict[str, str]:
-    """Who gave each setting that decides the result: the user, or which shipped gin file."""
-    sources = {}
-    for key in sorted(config.chosen().keys() & _lasting_keys()):
-        file = config.origins.get(key, "").rpartition(", line ")[0]
-        is_shipped = file.startswith(f"{GIN_DIR}/")
-        sources[key] = file.removeprefix(f"{GIN_DIR}/") if is_shipped else _USER
-    return sources
-
-
-def with_stored_values(config: Config, stored: RunDescription | None) -> Config:
-    """A run's stored settings beat the shipped files and the defaults, which a release may change.
-
-    What the user has changed stays changed, for `check_same_run` to refuse or allow: a binding that
-    is new, different or gone, another shipped file, or other weights.
-    """
-    if stored is None:
-        return config
-    values, now, then = operative.to_json(config), setting_sources(config), stored.sources or {}
-    kept = {
-        key: stored.settings[key]
-        for key in _lasting_keys()
-        if _USER not in (now.get(key), then.get(key)) and stored.settings[key] != values[key]
-        # A user's code is stored only by its name.
-        if not (key in keys(Role.CODE) and str(stored.settings[key]).startswith("@"))
-    }
-    # The others say how pictures are read and scored, whatever the recipe.
-    recipe_keys = [key for key in kept if key not in _BEFORE_THEY_EXISTED]
-    if recipe_keys and not _names_the_same_recipe(config, stored):
-        kept = {key: value for key, value in kept.items() if key not in recipe_keys}
-    elif shown := [key for key in recipe_keys if key in now or not config.model.weights]:
-        log.warning(
-            "This run keeps the settings that it began with: %s. To change one, bind it.",
-            ", ".join(f"{key} = {kept[key]!r}" for key in shown),
-        )
-    return config.updated(kept)
-
-
-def _names_the_same_recipe(config: Config, stored: RunDescription) -> bool:
-    now = setting_sources(config)
-    if config.model.weights != stored.settings["Model.weights"]:
-        return False
+def sources(stored: RunDescription, given: Config, brought: Brought) -> Mapping[str, str]:
+    """A run that did not store its gin files began with these, unless others fit far better."""
     if stored.sources is not None:
-        return {_USER, *now.values()} == {_USER, *stored.sources.values()}
-
-    from_weights = keys(Role.NETWORK | Role.PREPROCESSING) if config.model.weights else []
-    ignored = {*_BEFORE_THEY_EXISTED, *from_weights}
+        return stored.sources
+    today = resolve(given.given, brought)
+    shipped = {key: source for key, source in today.sources.items() if source != USER}
+    ignored = {*BEFORE_THEY_EXISTED, *brought.weights, *(today.sources.keys() - shipped.keys())}
 
     def differences(candidate: Config) -> int:
         settings = operative.result_settings(operative.to_json(candidate))
-        compared = (key for key in settings.keys() - ignored if now.get(key) != _USER)
-        return sum(settings[key] != stored.settings[key] for key in compared)
+        return sum(settings[key] != stored.settings[key] for key in settings.keys() - ignored)
 
-    # An earlier release did not store the files. The run began with others if those fit far better.
-    recipes = [GIN_DIR / "finetune.gin", *GIN_DIR.glob("recipes/*.gin")]
-    own = [config, *[config.updated(_FIRST_FINETUNE)] * ("finetune.gin" in now.values())]
-    return min(map(differences, own)) <= 2 * min(differences(loader.load([f], ())) for f in recipes)
+    # --weights did not always bring finetune.gin.
+    own = [today, resolve([*given.given, Layer({"Recipe.fine_tuning": False})], brought)]
+    own += [today.updated(_FIRST_FINETUNE)] * ("finetune.gin" in shipped.values())
+    recipes = [load([f], ()) for f in (GIN_DIR / "finetune.gin", *GIN_DIR.glob("recipes/*.gin"))]
+    return shipped if min(map(differences, own)) <= 2 * min(map(differences, recipes)) else {}
 
 
 def with_settings(progress: Progress, folder: RunFolder, run: RunDescription) -> Progress:

@@ -19,7 +19,7 @@ def _folders(config: Config) -> dict[str, str]:
     return {key: path for key, path in named.items() if path and path != run.model_dir}
 
 
-def check(config: Config, stored: RunDescription | None) -> None:
+def check(config: Config, stored: RunDescription | None, writes: bool = True) -> None:
     """`stored` describes the run that is in `model_dir` already, if there is one."""
     run, ours = config.run, stored.identity if stored else None
     if run.model_dir and not stored and _owner(run.model_dir):
@@ -34,7 +34,8 @@ def check(config: Config, stored: RunDescription | None) -> None:
                 f"{key} = {path!r} belongs to another run, whose files would be overwritten or "
                 "mixed with this one's. Bind it to a new folder, or to None."
             )
-        storage.check_writable(storage.join(path, "summary.json"))
+        if writes:
+            storage.check_writable(storage.join(path, "summary.json"))
 
 
 def claim(config: Config, description: RunDescription) -> None:

@@ -26,7 +26,6 @@ from trainer.records.run import (
     RunDescription,
     RunFolder,
 )
-from trainer.runs import stored_code
 from trainer.runs.bill import limit_reached, stored_summary
 from trainer.runs.checkpoints import Checkpoints, Tensors
 from trainer.runtime.peers import Peers
@@ -43,17 +42,6 @@ _MISREAD = (
 )
 
 
-def with_stored_settings(config: Config) -> Config:
-    """A command that names no data takes the run's settings, under those that it binds."""
-    if config.input.data_dir or not config.run.model_dir:
-        return config
-    folder = RunFolder(storage.absolute(config.run.model_dir))
-    if not storage.store_for(folder.config).exists(folder.config):
-        return config
-    log.info("Continuing with the settings in %s.", folder.config)
-    return stored_code.stored_config(folder, config).updated(config.chosen())
-
-
 def settings_changed(stored: RunDescription, config: Config) -> dict[str, tuple[Any, Any]]:
     """The earlier and the present value of each setting that would change the result."""
     before, now = map(operative.result_settings, (stored.settings, operative.to_json(config)))
@@ -64,7 +52,7 @@ def check_same_run(
     folder: RunFolder,
     stored: RunDescription | None,
     config: Config,
-    data: DataDescription,
+    data: DataDescription | None,
     teacher_sha256: str | None,
 ) -> bool:
     """Whether the folder holds this very run. Refuses another one, unless changes are allowed."""
@@ -75,6 +63,7 @@ def check_same_run(
                 "Restore that file, or choose another --model_dir."
             )
         return False
+    data = data or stored.data  # A dry run cannot know what the data will be converted to.
     before_data, now_data = _data_facts(stored.data), _data_facts(data)
     of_data = {key: (before_data[key], now_data[key]) for key in now_data}
     was_taught_by, is_taught_by = (h and h[:16] for h in (stored.teacher_sha256, teacher_sha256))

@@ -6,6 +6,7 @@ import collections
 import contextlib
 import dataclasses
 import datetime
+import functools
 import logging
 import re
 import uuid
@@ -16,7 +17,6 @@ from typing import Any
 from trainer import storage
 from trainer.config import Config, operative
 from trainer.errors import TrainerError, UsageError
-from trainer.monitor import format_dollars, format_duration
 from trainer.planning.plan import BatchLayout, EarlierLayout, Plan
 from trainer.records.digests import PictureRecord
 from trainer.records.run import (
@@ -33,6 +33,7 @@ from trainer.records.run import (
 from trainer.runs import migrations, ownership, resuming, stored_code
 from trainer.runs.bill import Bill
 from trainer.runs.checkpoints import Checkpoint, Checkpoints, Tensors, weights_sha256, with_average
+from trainer.runs.forecast import Forecast
 from trainer.runtime import machine
 from trainer.runtime.worker import Worker
 from trainer.storage.lock import FolderLock, held
@@ -56,27 +57,19 @@ class LoopResult:
 class Run:
     """Every worker keeps the progress, and the chief alone writes it to the folder.
 
-    It has a `plan` and a `progress` once `restore` has been called.
+    It has a `plan`, a `progress` and a `forecast` once `restore` has been called.
     """
 
     plan: Plan
     progress: Progress
+    forecast: Forecast
 
     def __init__(self, config: Config, worker: Worker, launched_at: float) -> None:
         self.folder = RunFolder(config.run.model_dir or "")
         self.checkpoints = Checkpoints(self.folder.checkpoints)
         self.lock = FolderLock(self.folder.path)
         self.bill = Bill(launched_at, config.runtime.price_per_hour)
-        self.stored: RunDescription | None = None
-        """The run.json that this launch found."""
-        self.sources: dict[str, str] | None = None
-        """Who gave each setting, for the run.json that this launch writes."""
-        self.teacher_sha256: str | None = None
         self.skipped_steps = 0
-        self.evaluation_seconds: float | None = None
-        self.hours_left: float | None = None
-        self.stop_reason: str | None = None
-        self.stop_signal: int | None = None
         self._worker = worker
         self._saver = ThreadPoolExecutor(1)
         self._saving: collections.deque[Future[None]] = collections.deque()
@@ -91,7 +84,11 @@ class Run:
             self.lock = worker.enter_context(held(self.folder.path))
         if config.run.shared_folder:
             resuming.check_folder_is_shared(self.folder, self.lock.token, worker.peers)
-        self.stored = migrations.read_description(self.folder)
+
+    @functools.cached_property
+    def stored(self) -> RunDescription | None:
+        """The run.json that this launch found, once it had taken the folder."""
+        return migrations.read_description(self.folder) if self.folder.path else None
 
     def require_same_settings(self, config: Config) -> None:
         settings = operative.shared_settings(config)
@@ -129,7 +126,8 @@ class Run:
         else:
             resuming.check_nothing_was_lost(self.folder, self.checkpoints.steps(complete=False))
             progress = Progress(steps_per_epoch=plan.schedule.steps_per_epoch)
-        self.plan, self.progress = plan, progress
+        self.plan, self.progress, self.forecast = plan, progress, Forecast(plan, self.bill)
+        self.skipped_steps = int(checkpoint.tensors["guard/skipped_steps"]) if checkpoint else 0
         self._description = _describe(plan, self.stored)
         self._continue_under(peers.exchange(self._description.validation_version)[0])
         has_average = bool(plan.config.recipe.ema_decay)
@@ -168,11 +166,13 @@ class Run:
                 "The run has no steps left, so its checkpoints keep the settings that they have."
             )
 
-    def begin(self, hardware: dict[str, Any], pictures: PictureRecord) -> None:
+    def begin(
+        self, hardware: dict[str, Any], pictures: PictureRecord, teacher_sha256: str | None
+    ) -> None:
         """Writes this launch into the folder."""
         if not self._worker.is_chief:
             return
-        config, folder, description = self.plan.config, self.folder, self._description
+        config, folder = self.plan.config, self.folder
         # This comes first, so that a finished run that is being extended never looks finished.
         self.bill.write(self.summary("running"))
         pictures.write(folder.pictures)
@@ -186,8 +186,11 @@ class Run:
             hardware=hardware,
             versions=machine.library_versions(),
         )
-        description.launches, description.sources = [*description.launches, launch], self.sources
-        description.teacher_sha256 = self.teacher_sha256
+        added = {
+            "launches": [*self._description.launches, launch],
+            "teacher_sha256": teacher_sha256,
+        }
+        description = self._description.model_copy(update=added)
         description.write(folder.description)
         stored_code.remember_as_own(folder, config)
         ownership.claim(config, description)
@@ -218,21 +221,10 @@ class Run:
         """The rate of the last step."""
         return float(self.plan.schedule.learning_rate(self.progress.step - 1))
 
-    @property
-    def dollars_left(self) -> float | None:
-        price = self.plan.config.runtime.price_per_hour
-        return None if price is None or self.hours_left is None else self.hours_left * price
-
-    @property
-    def time_left(self) -> str | None:
-        if self.hours_left is None:
-            return None
-        cost = "" if self.dollars_left is None else f" and {format_dollars(self.dollars_left)}"
-        return f"about {format_duration(self.hours_left * 3600)}{cost} left"
-
-    def record_steps(self, result: LoopResult) -> None:
+    def record_steps(self, result: LoopResult, skipped_steps: int) -> None:
         progress, clock = self.progress, self.progress.clock
-        progress.step += result.steps
+        progress.step, self.skipped_steps = progress.step + result.steps, skipped_steps
+        self.forecast.after_steps(progress.step, result.steps, result.seconds)
         progress.epoch_sums = [a + b for a, b in zip(progress.epoch_sums, result.sums, strict=True)]
         progress.trained_as = self._trains_as
         progress.classes_version = self._description.classes_version
@@ -248,8 +240,12 @@ class Run:
         while self._saving and self._saving[0].done():
             self._saving.popleft().result()
 
-    def record_epoch(self, validation: Scores | None, plain: Scores | None) -> Epoch:
+    def record_epoch(
+        self, validation: Scores | None, plain: Scores | None, seconds: float | None
+    ) -> Epoch:
+        """`seconds` is how long the evaluation took, if there was one."""
         progress = self.progress
+        self.forecast.after_epoch(progress.step, seconds)
         progress.clock.billed_seconds, progress.clock.dollars = self.bill.total()
         epoch = Epoch(
             epoch=self.plan.schedule.epoch_at(progress.step),
@@ -275,7 +271,7 @@ class Run:
             History(epochs=progress.history).write(self.folder.history)
         return epoch
 
-    def summary(self, status: Any) -> Summary:
+    def summary(self, status: Any, stop_reason: str | None = None) -> Summary:
         plan, progress, clock = self.plan, self.progress, self.progress.clock
         clock.billed_seconds, clock.dollars = self.bill.total()
         last, best = progress.last_evaluated, progress.best
@@ -314,9 +310,9 @@ class Run:
             best_mean_average_precision=best_scores.mean_average_precision if best_scores else None,
             best_mean_f1=best_scores.mean_f1 if best_scores else None,
             classes=len(plan.data.classes),
-            stop_reason=self.stop_reason if status == "stopped" else None,
-            hours_left=self.hours_left,
-            dollars_left=self.dollars_left,
+            stop_reason=stop_reason,
+            hours_left=self.forecast.hours_left,
+            dollars_left=self.forecast.dollars_left,
         )
 
     def _notes_on_skipping(self) -> Iterator[str]:
@@ -327,9 +323,8 @@ class Run:
                 "which changed no weight. Raise Recipe.epochs, or use a wider Runtime.precision."
             )
 
-    def save(self, status: str, read_tensors: Callable[[], Tensors]) -> Summary:
+    def save(self, summary: Summary, read_tensors: Callable[[], Tensors]) -> Summary:
         """Saves in the background, once any earlier step is saved. `wait` raises the errors."""
-        summary = self.summary(status)
         if not self._worker.is_chief:
             return summary
         progress = self.progress.model_copy(deep=True)
@@ -380,19 +375,31 @@ class Run:
 
 
 def _describe(plan: Plan, earlier: RunDescription | None) -> RunDescription:
-    settings, data = operative.to_json(plan.config), plan.data
+    config, data = plan.config, plan.data
+    new = RunDescription(
+        settings=operative.to_json(config),
+        data=data,
+        run_id=uuid.uuid4().hex,
+        sources=dict(config.sources),
+        credits=list(plan.credits),
+    )
     if earlier is None:
-        return RunDescription(settings=settings, data=data, run_id=uuid.uuid4().hex)
+        return new
     before = earlier.data
     has_other_validation = (
         before.fingerprint != data.fingerprint
         and before.validation_fingerprint != data.validation_fingerprint
     )
-    return RunDescription(
-        settings=settings,
-        data=data,
-        run_id=earlier.identity,
-        launches=earlier.launches,
-        classes_version=earlier.classes_version + (before.classes != data.classes),
-        validation_version=earlier.validation_version + has_other_validation,
+    changed = resuming.settings_changed(earlier, config)
+    sources = {k: v for k, v in (earlier.sources or {}).items() if k not in changed}
+    sources |= {key: source for key, source in config.sources.items() if key in changed}
+    return new.model_copy(
+        update={
+            "run_id": earlier.identity,
+            "launches": earlier.launches,
+            "classes_version": earlier.classes_version + (before.classes != data.classes),
+            "validation_version": earlier.validation_version + has_other_validation,
+            "sources": None if earlier.sources is None else sources,
+            "ignored": earlier.ignored,
+        }
     )

@@ -1,140 +1,96 @@
-"""What `train --weights` starts from: the recipe, the network and its first weights."""
+"""Gathers what training starts from: the weights, the stored run, and the settings that follow."""
 
 from __future__ import annotations
 
 import dataclasses
-import logging
+from collections.abc import Mapping
 from typing import Any
 
 from trainer import storage
-from trainer.config import Config, Role, keys, loader
+from trainer.config import Config, Role, keys
+from trainer.config.resolution import Brought, resolve
 from trainer.errors import UsageError
 from trainer.models import pretrained
+from trainer.models.pretrained import Pretrained
 from trainer.records.run import RunDescription, RunFolder
-from trainer.registry import FAMILIES, NETWORKS, OPTIMIZERS
-from trainer.runs import migrations
+from trainer.runs import migrations, stored_code
 from trainer.runs.bill import stored_summary
+from trainer.runs.teacher import Teacher, find_teacher
 from trainer.runs.trained_model import is_run, locate
-from trainer.storage.shipped import GIN_DIR
-
-log = logging.getLogger(__name__)
-
-_DISTILL = f"{GIN_DIR / 'recipes/distill.gin'}, "
-_FINETUNE = f"{GIN_DIR / 'finetune.gin'}, "
-_OF_ADAMW = ("Recipe.learning_rate", "Recipe.weight_decay")
-_TIMES_THE_USUAL_RATE = 10
 
 
-def with_recipe(config: Config, stored: RunDescription | None = None) -> Config:
-    """Lays finetune.gin under the user's settings, unless they name another shipped recipe.
+@dataclasses.dataclass(frozen=True)
+class StartingPoint:
+    given: Config
+    brought: Brought
+    config: Config
+    """The settings as far as they are known yet."""
+    pretrained: Pretrained | None = None
+    teacher: Teacher | None = None
+    """It is here if the settings depend on it."""
 
-    It goes over distill.gin, whose length and batch are for ImageNet. A family's own rates
-    follow in `starting_point`, unless a stored run already tells the family.
-    """
-    config = _over_finetune_gin(config, stored)
-    if stored and stored.settings["Model.weights"] == config.model.weights:
-        return _with_defaults(config, _of_family(config, stored.settings["Model.name"]))
-    return config
+    @classmethod
+    def of(cls, given: Config, machine: Mapping[str, Any] | None = None) -> StartingPoint:
+        """Reads no weights and no data. `machine` is what the rented machine brings."""
+        brought = Brought("time", last_launch=stored_code.last_launch(given), machine=machine or {})
+        return cls(given, brought, resolve(given.given, brought))
 
-
-def _of_family(config: Config, network: str) -> dict[str, Any]:
-    if not (family := NETWORKS[network].family):
-        return {}
-    own = FAMILIES[family].fine_tuning
-    settings: dict[str, Any] = {"Recipe.epochs": own.epochs, "Recipe.batch_size": own.batch_size}
-    if not config.recipe.is_adaptive:
-        return settings
-    is_default = _is_default(config, "Recipe.learning_rate")
-    rate = own.rate if is_default else config.recipe.scaled_rate(config.recipe.learning_rate)
-    # A new head needs its rate whatever the backbone's is.
-    factor = round(max(own.head_rate / rate, 1), 2) if rate else 1
-    return settings | {"Recipe.learning_rate": own.rate, "Recipe.head_rate_factor": factor}
-
-
-def _is_default(config: Config, key: str) -> bool:
-    return config.origins.get(key, "").startswith(_FINETUNE)
-
-
-def _with_defaults(config: Config, settings: dict[str, Any]) -> Config:
-    """Replaces those of the settings that finetune.gin gave, which still count as its own."""
-    replaced = {key: value for key, value in settings.items() if _is_default(config, key)}
-    return dataclasses.replace(config.updated(replaced), origins=config.origins)
-
-
-def _over_finetune_gin(config: Config, stored: RunDescription | None) -> Config:
-    own = {key: where for key, where in config.origins.items() if not where.startswith(_DISTILL)}
-    has_one = any(own[key].startswith(f"{GIN_DIR}/") for key in own if key.startswith("Recipe."))
-    began_without = stored and "finetune.gin" not in (stored.sources or {}).values()
-    if not config.model.weights or has_one or began_without:
-        return config
-    shipped, chosen = loader.load([GIN_DIR / "finetune.gin"], ()), config.chosen()
-    chosen = {key: chosen[key] for key in chosen if key in own or key not in config.origins}
-    added = {key: value for key, value in shipped.chosen().items() if key not in chosen}
-    if (rule := OPTIMIZERS.get(str(chosen.get("Recipe.optimizer")))) and not rule.adaptive:
-        added = {key: value for key, value in added.items() if key not in _OF_ADAMW}
-        if "Recipe.learning_rate" not in chosen:
-            added.pop("Recipe.scale_learning_rate", None)
-    origins = {**config.origins, **{key: shipped.origins[key] for key in added}}
-    return dataclasses.replace(config.updated(added), origins=origins)
-
-
-def starting_point(config: Config) -> tuple[Config, pretrained.Pretrained | None]:
-    """The settings for training from `--weights`, and the weights if the run still needs them."""
-    model = config.model
-    if not model.weights:
-        if model.freeze or model.keep_head:
-            setting = "Model.freeze" if model.freeze else "Model.keep_head"
-            raise UsageError(f"{setting} is for fine-tuning. Pass --weights, or remove it.")
-        return config, None
-    if config.run.model_dir:
-        folder = RunFolder(config.run.model_dir)
-        if folder.path == model.weights:
+    def with_weights(
+        self, stored: RunDescription | None = None, trains: bool = True
+    ) -> StartingPoint:
+        """`stored` is the run in the folder, which reads its weights only until it has saved."""
+        config, facts, weights, teacher = self.config, dict[str, Any](), None, None
+        source, folder = config.model.weights, RunFolder(config.run.model_dir or "")
+        if source == folder.path:
             raise UsageError(
                 "--weights and --model_dir name the same run. Choose a new --model_dir, or to "
                 "continue the run pass that alone."
             )
-        run, summary = migrations.read_description(folder), stored_summary(folder)
-        if run and run.settings.get("Model.weights") == model.weights:
-            rates = _of_family(config, run.settings["Model.name"])
-            config = _with_defaults(config, {key: run.settings[key] for key in rates})
-            own = {key: run.settings[key] for key in keys(Role.NETWORK | Role.PREPROCESSING)}
-            config = config.updated(own | config.chosen())
-            if summary and summary.step:
-                return config, None
-    found = _load(config, new_head=not model.keep_head)
-    config = _suited_to(found, config)
-    return config, found.at_image_size(config)
+        stored = stored if stored and stored.settings["Model.weights"] == source else None
+        if source and not (stored and (summary := stored_summary(folder)) and summary.step):
+            weights = _load(config, stored.pinned(source) if stored else source)
+        if source and stored:
+            own = {key: stored.settings[key] for key in keys(Role.NETWORK | Role.PREPROCESSING)}
+            facts = {"weights": own, "source": source}
+        elif weights:
+            own = weights.brings(self.given, Role.PREPROCESSING)
+            if config.model.keep_head:  # It goes on seeing deep samples on its own scale.
+                own["Input.sample_range"] = weights.settings.get("Input.sample_range", "auto")
+            teacher = find_teacher(config)
+            size = teacher.config.input.image_size if teacher else None
+            facts = {"weights": own, "source": source, "teacher_size": size}
+        brought = dataclasses.replace(self.brought, **facts)
+        if stored:
+            sources = migrations.sources(stored, self.given, brought)
+            facts = {
+                "stored": stored.settings,
+                "stored_sources": sources,
+                "ignored": stored.ignored,
+            }
+        brought = dataclasses.replace(brought, use="train" if trains else "time", **facts)
+        config = resolve(self.given.given, brought)
+        weights = weights.at_image_size(config) if weights else None
+        return StartingPoint(self.given, brought, config, weights, teacher)
+
+    def with_data(self, settings: Mapping[str, Any]) -> Config:
+        """The final settings, with those that the data brings."""
+        return resolve(self.given.given, dataclasses.replace(self.brought, data=settings))
 
 
-def _suited_to(weights: pretrained.Pretrained, config: Config) -> Config:
-    suited = _of_family(config, weights.name)
-    config, usual = _with_defaults(config, suited), suited.get("Recipe.learning_rate")
-    rate = config.recipe.scaled_rate(config.recipe.learning_rate)
-    if usual and not config.model.freeze and rate > _TIMES_THE_USUAL_RATE * usual:
-        log.warning(
-            "A rate of %g may wipe out what a %s knows. Its usual Recipe.learning_rate is %g.",
-            rate,
-            weights.name,
-            usual,
-        )
-    return weights.configure(config, new_head=True)
+def for_timing(given: Config, machine: Mapping[str, Any] | None = None) -> Config:
+    """The settings of a new run, for a command that only times or estimates it."""
+    brought = Brought("time", machine=machine or {})
+    start = StartingPoint(given, brought, resolve(given.given, brought))
+    return start.with_weights(trains=False).config
 
 
-def for_timing(config: Config) -> Config:
-    """The model and preprocessing that `--weights` implies, without the weights."""
-    config = with_recipe(config)
-    if not config.model.weights:
-        return config
-    return _suited_to(_load(config, new_head=True), config).updated({"Model.weights": None})
-
-
-def _load(config: Config, new_head: bool) -> pretrained.Pretrained:
-    weights = config.model.weights or ""
-    return _weights_of_run(config) if is_run(weights) else pretrained.load(weights, new_head)
-
-
-def _weights_of_run(config: Config) -> pretrained.Pretrained:
-    source = storage.absolute(config.model.weights or "")
+def _load(config: Config, source: str) -> Pretrained:
+    if not is_run(source):
+        weights = pretrained.load(source, new_head=not config.model.keep_head)
+        if config.model.keep_head:
+            weights.require_head()
+        return weights
+    source = storage.absolute(source)
     if RunDescription.read(RunFolder(source).description).settings.get("Model.builder"):
         raise UsageError(
             f"The run in {source} has a model of Model.builder, whose head cannot be replaced "
@@ -144,4 +100,4 @@ def _weights_of_run(config: Config) -> pretrained.Pretrained:
     trained = locate(Config().updated(run))
     name, settings = trained.config.model.name, trained.config.settings()
     variables, _ = trained.final_weights()
-    return pretrained.Pretrained(source, name, variables, trained.classes, True, settings)
+    return Pretrained(source, name, variables, trained.classes, True, settings, trained.credits)

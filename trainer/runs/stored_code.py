@@ -2,31 +2,42 @@
 
 from __future__ import annotations
 
+import dataclasses
 import json
+import logging
 
 from trainer import storage
-from trainer.config import Config, loader, operative, trust, user_code
+from trainer.config import Config, Layer, Role, defaults, loader, operative, trust, user_code
 from trainer.config.parsing import Statement, parse_file, parse_text
+from trainer.config.resolution import resolve
 from trainer.datasets.cache import IndexCache
 from trainer.errors import UsageError, abridge
 from trainer.records.run import RunFolder
 
+log = logging.getLogger(__name__)
 
-def stored_config(folder: RunFolder, now: Config) -> Config:
-    """The settings of the run's last launch, without the callbacks if `now` names its own."""
+
+def last_launch(given: Config) -> list[Layer]:
+    """A command that names no data continues with the settings of the run's last launch."""
+    folder = RunFolder(storage.absolute(given.run.model_dir or ""))
+    names_a_run = given.run.model_dir and not given.input.data_dir
+    if not (names_a_run and storage.store_for(folder.config).exists(folder.config)):
+        return []
+    log.info("Continuing with the settings in %s.", folder.config)
     statements = list(parse_file(folder.config))
-    if "Run.callbacks" in now.chosen():
+    if "Run.callbacks" in given.bound:
         statements = loader.without_callbacks(statements)
-    config = loader.load_statements(_trusted(statements, folder, now.run.trust_code))
+    layers = loader.layers_of(_trusted(statements, folder, given.run.trust_code))
     # Consent is for the user to give, and never for the folder.
-    return config.updated({"Run.trust_code": False, "Run.allow_changes": False})
+    layers.append(Layer(defaults(Role.CONSENT)))
+    return [dataclasses.replace(layer, source=None) for layer in layers]
 
 
 def stored_builder(folder: RunFolder, gin: str | None, trust_code: bool) -> object:
     """The model's builder, from a checkpoint's own lines or else from the operative config."""
     whole = parse_text(gin, folder.config) if gin else parse_file(folder.config)
     statements = loader.builder_statements(list(whole))
-    return loader.load_statements(_trusted(statements, folder, trust_code)).model.builder
+    return resolve(loader.layers_of(_trusted(statements, folder, trust_code))).model.builder
 
 
 def remember_as_own(folder: RunFolder, config: Config) -> None:

@@ -11,6 +11,7 @@ from trainer.config import Config, Role, keys
 from trainer.datasets.labels.classes import labels_in
 from trainer.errors import UsageError
 from trainer.models.footprint import Footprint, count_footprint
+from trainer.records.run import Credit, RunDescription
 from trainer.runs.checkpoints import MODEL, Tensors, weights_sha256
 from trainer.runs.trained_model import TrainedModel, locate
 
@@ -35,6 +36,10 @@ class Teacher:
         return count_footprint(self.config, len(self.trained.classes))
 
     @property
+    def credits(self) -> list[Credit]:
+        return [one.model_copy(update={"role": "teacher"}) for one in self.trained.credits]
+
+    @functools.cached_property
     def sha256(self) -> str:
         """A hash of all that decides what it teaches, wherever its files lie."""
         settings = self.config.settings()
@@ -67,16 +72,16 @@ class Teacher:
         return dataclasses.replace(self, outputs=tuple(n % own for n in range(num_classes)))
 
 
-def find_teacher(config: Config) -> Teacher | None:
+def find_teacher(config: Config, stored: RunDescription | None = None) -> Teacher | None:
     name = config.recipe.teacher
     if name is None:
         return None
     if name == config.run.model_dir:
         raise UsageError("Recipe.teacher and --model_dir name the same run. Choose a new folder.")
+    name = stored.pinned(name) if stored else name
     settings = {"Model.weights": name, "Run.trust_code": config.run.trust_code}
     try:
         trained = locate(Config().updated(settings | {"Run.checkpoint": config.run.checkpoint}))
     except UsageError as error:
-        message = str(error).replace("--weights takes", "It takes")
-        raise UsageError(f"Recipe.teacher cannot be used. {message}") from None
+        raise UsageError(f"Recipe.teacher cannot be used. {error}") from None
     return Teacher(trained)

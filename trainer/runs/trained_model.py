@@ -11,11 +11,20 @@ import numpy as np
 
 from trainer import storage
 from trainer.config import Config, Role, defaults, keys, operative
+from trainer.config.resolution import Brought, resolve
 from trainer.errors import UsageError
 from trainer.models import positions, pretrained
-from trainer.records.run import DataDescription, Progress, RunDescription, RunFolder, TrainedAs
+from trainer.records.run import (
+    Credit,
+    DataDescription,
+    Progress,
+    RunDescription,
+    RunFolder,
+    TrainedAs,
+)
 from trainer.runs import migrations, stored_code
 from trainer.runs.checkpoints import AVERAGE, MODEL, Checkpoints
+from trainer.storage import hub
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +43,7 @@ class TrainedModel:
     """The settings by which it predicts otherwise than it did when it was saved."""
     own_data: DataDescription | None = None
     """What the run trained on, unless other data is named."""
+    credits: tuple[Credit, ...] = ()
 
     def named_after(self, data_classes: list[str]) -> TrainedModel:
         """Weights without class names take the data's, if only one order is likely."""
@@ -106,59 +116,48 @@ def _chosen_checkpoint(folder: RunFolder, run: RunDescription, which: str) -> Pr
     return progress
 
 
-def locate(config: Config) -> TrainedModel:
-    weights = config.model.weights
-    if config.run.model_dir is None:
-        if weights is None:
-            raise UsageError(
-                "No model was named. Pass --model_dir with the folder of a run, or --weights."
-            )
-        if is_run(weights):
-            return locate(config.updated({"Model.weights": None, "Run.model_dir": weights}))
+def locate(given: Config, needs_head: bool = True) -> TrainedModel:
+    weights, path = given.model.weights, given.run.model_dir
+    if not (weights or path):
+        raise UsageError(
+            "No model was named. Pass --model_dir with the folder of a run, or --weights."
+        )
+    if weights and not path and not is_run(weights):
         found = pretrained.load(weights)
-        config = found.configure(config).updated(defaults(Role.TRAINING) | {"Recipe.ema_decay": 0})
-        return TrainedModel(config, found.classes, found.at_image_size(config))
+        if needs_head:
+            found.require_head()
+        own = found.brings(given, Role.PREPROCESSING | Role.HEAD)
+        config = resolve(given.given, Brought("weights", own, found.source))
+        return TrainedModel(
+            config, found.classes, found.at_image_size(config), credits=found.credits
+        )
 
-    folder = RunFolder(storage.absolute(config.run.model_dir))
+    folder = RunFolder(storage.absolute(path or weights or ""))
     description = migrations.read_description(folder)
     # A fine-tuned run's own operative config names both.
     started_from = description and description.settings.get("Model.weights")
-    if weights and pretrained.canonical(weights) != started_from:
+    if path and weights and hub.canonical(weights) != started_from:
         raise UsageError("Both --model_dir and --weights name a model. Pass only one of them.")
     if description is None:
         raise UsageError(f"There is no run in {folder.path}. Pass the --model_dir of `train`.")
 
-    progress = _chosen_checkpoint(folder, description, config.run.checkpoint)
+    progress = _chosen_checkpoint(folder, description, given.run.checkpoint)
     saved = cast(TrainedAs, progress.trained_as)
     # The run knows where its data is now, and the checkpoint knows the rest.
     stored = {k: value for k, value in description.settings.items() if k.startswith(_INHERITED)}
     stored |= {key: value for key, value in saved.settings.items() if key not in keys(Role.DATA)}
     # The user's code for training need not be at hand any more.
-    stored = operative.without_training_code(stored)
+    stored = operative.without_training_code(stored) | defaults(Role.TRAINING)
     if stored.get("Model.builder"):
-        stored["Model.builder"] = config.model.builder or stored_code.stored_builder(
-            folder, saved.builder, config.run.trust_code
+        stored["Model.builder"] = given.model.builder or stored_code.stored_builder(
+            folder, saved.builder, given.run.trust_code
         )
-    own_data = (
-        description.data if config.input.data_dir in (None, stored["Input.data_dir"]) else None
-    )
+    data_dir = given.input.data_dir and storage.absolute(given.input.data_dir)
+    own_data = description.data if data_dir in (None, stored["Input.data_dir"]) else None
     if not own_data:
         stored = {key: value for key, value in stored.items() if key not in keys(Role.DATA)}
-    chosen = config.chosen()
-    # Some of these change no tensor's shape, so nothing else would notice.
-    for key in (*keys(Role.NETWORK), "Input.multi_label"):
-        trained_with = stored.get(key, Config().settings()[key])
-        if chosen.get(key, trained_with) != trained_with:
-            raise UsageError(
-                f"The run in {folder.path} was trained with {key} = {trained_with!r}, not "
-                f"{chosen[key]!r}. Leave out the binding or its gin file: a run knows its model."
-            )
-    trained = Config().updated(stored | defaults(Role.TRAINING))
-    size = chosen.get("Input.image_size", trained.input.image_size)
-    if trained.model.network.takes_any_size and size != trained.input.image_size:
-        # So that the result is labelled, with the plain one beside it.
-        chosen = {"Input.eval_image_size": chosen.pop("Input.image_size")} | chosen
-    config = trained.updated(chosen | defaults(Role.TRAINING))
+    brought = Brought("run", stored | {"Run.model_dir": folder.path}, f"The run in {folder.path}")
+    trained, config = resolve([], brought), resolve(given.given, brought)
     if config.recipe.ema_decay and not trained.recipe.ema_decay:
         raise UsageError(
             f"The checkpoint of step {progress.step:,} in {folder.path} has no averaged weights. "
@@ -166,7 +165,8 @@ def locate(config: Config) -> TrainedModel:
         )
     was, now = (operative.prediction_settings(operative.to_json(one)) for one in (trained, config))
     overridden = frozenset(key for key in now if was[key] != now[key])
-    return TrainedModel(config, saved.data.classes, folder, progress, overridden, own_data)
+    classes, credits = saved.data.classes, tuple(description.credits or ())
+    return TrainedModel(config, classes, folder, progress, overridden, own_data, credits)
 
 
 def is_run(weights: str) -> bool:

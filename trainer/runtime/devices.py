@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import dataclasses
 import functools
 import os
@@ -14,7 +15,7 @@ from trainer import tf_internals
 from trainer.config import Config, Runtime
 from trainer.errors import UsageError
 from trainer.runtime import machine, network, process, slurm
-from trainer.runtime.choices import Hardware, choose, gpu_threads, memory_per_replica
+from trainer.runtime.choices import Choices, Hardware, choose, gpu_threads, memory_per_replica
 from trainer.runtime.cluster import Cluster
 from trainer.runtime.peers import Peers
 from trainer.runtime.tpu import Tpu
@@ -60,6 +61,12 @@ class Devices:
     def from_config(cls, config: Config, cluster: Cluster) -> Devices:
         needs = config.model.cross_replica_batch_norm, config.input.has_operations
         return cls(config.runtime, cluster, *needs)
+
+    def choosing(self, choices: Choices) -> Devices:
+        """The same devices and strategy, with what a race or the plan has settled since."""
+        settled = copy.copy(self)
+        settled.choices, settled.strategy = choices, self.strategy
+        return settled
 
     @functools.cached_property
     def strategy(self) -> Any:

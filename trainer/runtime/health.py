@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from typing import Literal
 
 from trainer import storage
-from trainer.errors import TrainerError, UsageError
+from trainer.errors import UsageError
 from trainer.runtime import machine
 
 log = logging.getLogger(__name__)
@@ -31,12 +31,6 @@ class Check:
     status: Literal["ok", "warning", "failed"]
     detail: str
     remedy: str = ""
-
-    @classmethod
-    def from_error(cls, name: str, error: TrainerError) -> Check:
-        """Takes the error's first sentence as the detail, and the rest as the remedy."""
-        detail, _, remedy = str(error).partition(". ")
-        return cls(name, "failed", f"{detail}." if remedy else detail, remedy)
 
     @property
     def message(self) -> str:

@@ -7,7 +7,6 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from trainer import storage
 from trainer.config import Config, Input, Role, Runtime, keys
 from trainer.datasets.cache import IndexCache
 from trainer.datasets.discovery import check_readable_in_place, discover, open_images
@@ -17,10 +16,11 @@ from trainer.datasets.source import Request, Source
 from trainer.datasets.split import FileSplit
 from trainer.errors import TrainerError, UsageError
 from trainer.extending import Callback
-from trainer.models.pretrained import Pretrained, canonical
+from trainer.models.pretrained import Pretrained
 from trainer.monitor import Monitor
 from trainer.planning.plan import Plan, make_plan
 from trainer.planning.plan_text import plan_rows
+from trainer.records.run import Credit
 from trainer.runs.teacher import Teacher
 from trainer.runtime import process
 from trainer.runtime.choices import ChosenDevices
@@ -36,7 +36,8 @@ class Job:
     pretrained: Pretrained | None
     teacher: Teacher | None
     callbacks: Sequence[Callback]
-    resumes: bool = False
+    credits: tuple[Credit, ...]
+    resumes: bool
     """Whether the run folder holds this very run already."""
 
     def make_plan(self, devices: ChosenDevices, monitor: Monitor, **facts: Any) -> Plan:
@@ -52,6 +53,7 @@ class Job:
             decoded_bytes=images.mapped_bytes,
             class_weights=self.class_weights,
             is_imbalanced=images.is_imbalanced,
+            credits=self.credits,
             **facts,
         )
         monitor.facts("Plan", plan_rows(plan))
@@ -65,14 +67,6 @@ def try_user_code(config: Config, num_classes: int, resumes: bool = False) -> tu
     from trainer.training import extensions
 
     return tuple(extensions.examine(config, num_classes, resumes))
-
-
-def with_absolute_paths(config: Config) -> Config:
-    settings = config.settings()
-    absolute = {key: storage.absolute(settings[key]) for key in keys(Role.PATH) if settings[key]}
-    for key in ("Model.weights", "Recipe.teacher"):
-        absolute |= {key: canonical(settings[key])} if settings[key] else {}
-    return config.updated(absolute)
 
 
 def find_data(options: Input, runtime: Runtime) -> Source:

@@ -11,11 +11,12 @@ from typing import Any
 from trainer.config import operative
 from trainer.datasets.sanity import most_damaged
 from trainer.errors import Stopped, TrainerError, UsageError
+from trainer.extending import Callback
 from trainer.machines import Machine
 from trainer.monitor import Update
 from trainer.planning.plan import Plan, checkpoint_copies, make_plan, race_is_due
 from trainer.records.run import Scores, Summary
-from trainer.runs.callbacks import Callbacks, EpochLog, Forecast, Limits, Patience
+from trainer.runs.callbacks import Callbacks, EpochLog, Limits, Patience
 from trainer.runs.checkpoints import weights_sha256
 from trainer.runs.run import LoopResult, Run
 from trainer.runs.tensorboard import ProfilerWindow, TensorBoard
@@ -46,8 +47,13 @@ def steps_in_a_loop(step_seconds: float) -> int:
     return max(int(_SECONDS_PER_LOOP / step_seconds), 1)
 
 
-def train(job: Job, run: Run, worker: Worker, machine: Machine | None) -> dict[str, Any]:
-    """Returns the chief's summary. `machine` is the one that the user says this is."""
+def train(
+    job: Job, run: Run, worker: Worker, machine: Machine | None
+) -> tuple[dict[str, Any], int | None]:
+    """Returns the chief's summary, and any signal that stopped the run.
+
+    `machine` is the one that the user says this is.
+    """
     autotuning = AutotuningCache(job.cache)
     if gpu_ids():
         autotuning.restore()
@@ -56,6 +62,7 @@ def train(job: Job, run: Run, worker: Worker, machine: Machine | None) -> dict[s
     if machine:
         machine.check_is(devices.hardware, job.config, cluster.size // cluster.machines)
     plan = _plan(job, run, worker, devices)
+    devices = devices.choosing(plan.choices)
     with out_of_memory_explained(plan.layout):
         state = _restore(job, run, worker, devices, plan)
         loop = TrainingLoop(job, run, worker, devices, state)
@@ -63,7 +70,9 @@ def train(job: Job, run: Run, worker: Worker, machine: Machine | None) -> dict[s
         autotuning.store()
         worker.stop.defer()
         try:
-            run.begin(devices.describe(), job.images.pictures)
+            run.begin(
+                devices.describe(), job.images.pictures, job.teacher.sha256 if job.teacher else None
+            )
             summary = loop.train()
         except BaseException as error:
             run.fail(error)
@@ -72,7 +81,7 @@ def train(job: Job, run: Run, worker: Worker, machine: Machine | None) -> dict[s
     loop.callbacks.call("on_end", summary.to_json())
     if loop.callbacks.error:
         raise loop.callbacks.error
-    return worker.peers.ask_chief(summary.to_json)
+    return worker.peers.ask_chief(summary.to_json), loop.stop_signal
 
 
 def _plan(job: Job, run: Run, worker: Worker, devices: Devices) -> Plan:
@@ -82,9 +91,10 @@ def _plan(job: Job, run: Run, worker: Worker, devices: Devices) -> Plan:
         as_fused = make_plan(config, devices, job.images.describe(), run.earlier_layout, teacher)
         if as_fused.fused_layers is None:
             micro_batch = as_fused.layout.replica_batch
-            race.choose_layers(config, devices, worker.peers, micro_batch, job.cache, worker)
+            devices = race.choose_layers(
+                config, devices, worker.peers, micro_batch, job.cache, worker
+            )
     plan = job.make_plan(devices, worker, earlier_layout=run.earlier_layout)
-    devices.choices = plan.choices
     checks = list(health.host(devices.gpus, decoded=bool(plan.decoded_bytes)))
     if worker.is_chief:
         keep, copies = config.run.keep_checkpoints, checkpoint_copies(config.recipe)
@@ -96,15 +106,13 @@ def _plan(job: Job, run: Run, worker: Worker, devices: Devices) -> Plan:
 
 
 def _restore(job: Job, run: Run, worker: Worker, devices: Devices, plan: Plan) -> TrainState:
-    statistics = {"Model.batch_norm_statistics": "frozen"} if plan.frozen_statistics else {}
-    state = TrainState(job.config.updated(statistics), devices, len(job.images.outputs))
+    state = TrainState(job.config, devices, len(job.images.outputs), plan.frozen_statistics)
     if tensors := run.restore(plan):
         state.write(state.with_own_slots(tensors))
     elif job.pretrained:
         state.start_from(job.pretrained.variables, job.config.model.keep_head)
         first = {"the first weights": weights_sha256(state.read())[:12]}
         worker.peers.require_same(first, "Give all the same --weights.")
-    run.skipped_steps = int(state.value(state.loss_scaler.skipped_steps))
     return state
 
 
@@ -131,13 +139,15 @@ class TrainingLoop:
             layout.replica_batch,
             sets_of=job.images,
         )
-        callbacks = [Forecast(run), EpochLog(run)]
+        callbacks: list[Callback] = [EpochLog(run)]
         if worker.is_chief:
             size = run.plan.stages_from(0)[0].image_size
             shows = job.config.run.log_images and not run.checkpoints.steps()
             picture = self.feed.sample_picture(job.images.classes, size) if shows else None
             callbacks += [TensorBoard(run, picture), ProfilerWindow(run), *job.callbacks]
         self.callbacks = Callbacks([*callbacks, Patience(run), Limits(run)])
+        self.stop_signal: int | None = None
+        self._stop_reason: str | None = None
         fixed = job.config.runtime.steps_per_loop
         self._steps_per_loop = 1 if fixed == "auto" else fixed
         self._first_step, self._saved_at, self._save_is_overdue = self.step, time.monotonic(), False
@@ -164,11 +174,11 @@ class TrainingLoop:
             self._agree(self.callbacks.stop_reason)  # Start-up may have spent the last dollar.
             while True:
                 ended_epoch = (
-                    run.evaluation_is_pending and not run.stop_reason and self._end_epoch()
+                    run.evaluation_is_pending and not self._stop_reason and self._end_epoch()
                 )
                 self._agree(self.callbacks.stop_reason)
                 complete = self.step >= total_steps and not run.evaluation_is_pending
-                if complete or run.stop_signal or run.stop_reason:
+                if complete or self.stop_signal or self._stop_reason:
                     break
                 if ended_epoch or self._save_is_due():
                     self._save("running")
@@ -182,7 +192,7 @@ class TrainingLoop:
             self._save("running", wait=True)
             raise error
         if complete:
-            run.stop_signal = None
+            self.stop_signal = None
         return self._save("completed" if complete else "stopped", wait=True)
 
     def _train_steps(self, batches: Any, steps: int, update: Update) -> None:
@@ -190,15 +200,15 @@ class TrainingLoop:
         with self.feed.errors_named(self.step - self.schedule.origin, steps):
             result = self.train_step.run(batches, steps)
         self.worker.heartbeat(next_in=2 * result.seconds)
-        run.skipped_steps = int(state.value(scaler.skipped_steps))
+        skipped = int(state.value(scaler.skipped_steps))
         self._check_damage(result)
-        if run.skipped_steps == self.step + steps == self.schedule.total_steps:
+        if skipped == self.step + steps == self.schedule.total_steps:
             raise TrainerError(
-                f"float16 overflowed in every step of the run, {run.skipped_steps} in all, so "
+                f"float16 overflowed in every step of the run, {skipped} in all, so "
                 "nothing was learnt. Its loss scale may take a dozen steps to settle. Raise "
                 "Recipe.epochs, or use a wider Runtime.precision."
             )
-        run.record_steps(result)
+        run.record_steps(result, skipped)
         if self.config.runtime.steps_per_loop == "auto":
             longest = self._steps_per_loop * _MAX_LOOP_GROWTH
             self._steps_per_loop = min(steps_in_a_loop(result.seconds / steps), longest)
@@ -216,37 +226,40 @@ class TrainingLoop:
             "input_wait_share": result.input_wait_seconds / result.seconds,
             "host_memory_gib": memory_in_use() / GIB,
             "dollars": run.progress.clock.dollars,
+            "hours_left": run.forecast.hours_left,
+            "dollars_left": run.forecast.dollars_left,
         }
         known = {name: float(value) for name, value in metrics.items() if value is not None}
         self.callbacks.call("on_steps", self.step, known)
         loss = f", loss {scores.loss:.3f}" if scores else ""
-        update(self.step, f"epoch {epoch:.2f}{loss}, {speed:,.1f} images/s", run.time_left)
+        update(self.step, f"epoch {epoch:.2f}{loss}, {speed:,.1f} images/s", run.forecast.time_left)
 
     def _end_epoch(self) -> bool:
         """Returns False if a signal cut the evaluation short. The next launch then makes it."""
-        run, scores, plain = self.run, None, None
+        run, scores, plain, seconds = self.run, None, None, None
         is_due = self.schedule.epoch_at(self.step) % self.config.run.eval_every_epochs == 0
         if (is_due or self.step >= self.schedule.total_steps) and run.can_score:
             if self.step > self._first_step:
                 # An evaluation that ends the process outright does so the first time.
-                self._save("running", wait=run.evaluation_seconds is None)
+                self._save("running", wait=run.forecast.evaluation_seconds is None)
             self._agree()  # All workers must evaluate in loops of one length.
             per_loop = self._steps_per_loop * run.plan.layout.accumulation_steps
             began = time.monotonic()
             try:
                 scores, plain = self.evaluator.run(self.worker, per_loop, self._stop_on_a_signal)
             except Stopped:
-                if not run.stop_signal:
+                if not self.stop_signal:
                     raise
                 return False
-            run.evaluation_seconds = time.monotonic() - began
-        self.callbacks.call("on_epoch", run.record_epoch(scores, plain).to_json())
+            seconds = time.monotonic() - began
+        self.callbacks.call("on_epoch", run.record_epoch(scores, plain, seconds).to_json())
         return True
 
     def _save(self, status: str, wait: bool = False) -> Summary:
         self.images.check_unchanged()  # No checkpoint may have learnt from an altered file.
         self.callbacks.call("on_save", self.step)
-        summary = self.run.save(status, self.state.read)
+        reason = self._stop_reason if status == "stopped" else None
+        summary = self.run.save(self.run.summary(status, reason), self.state.read)
         if wait:
             self.run.wait()
         self._saved_at = time.monotonic()
@@ -258,13 +271,13 @@ class TrainingLoop:
         overdue = time.monotonic() - self._saved_at >= minutes * 60
         own = [self.worker.stop.signal, overdue, self._steps_per_loop, stop_reason]
         votes = self.worker.peers.exchange(own)
-        self.run.stop_signal = next((signal for signal, *_ in votes if signal), None)
-        _, self._save_is_overdue, self._steps_per_loop, self.run.stop_reason = votes[0]
+        self.stop_signal = next((signal for signal, *_ in votes if signal), None)
+        _, self._save_is_overdue, self._steps_per_loop, self._stop_reason = votes[0]
 
     def _stop_on_a_signal(self) -> None:
         self._agree()
-        if self.run.stop_signal:
-            raise Stopped(self.run.stop_signal)
+        if self.stop_signal:
+            raise Stopped(self.stop_signal)
 
     def _next_pause(self, stage_end: int) -> int:
         """The step at which the next compiled loop returns to Python."""

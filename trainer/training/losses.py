@@ -54,8 +54,8 @@ def multi_label_classification(
 
         # Each label is a choice between two, so smoothing draws it towards a half.
         targets = _mix(batch, multi_hot) * (1 - recipe.label_smoothing) + recipe.label_smoothing / 2
-        if recipe.target_threshold is not None:
-            targets = tf.cast(targets > recipe.target_threshold, tf.float32)
+        if recipe.threshold is not None:
+            targets = tf.cast(targets > recipe.threshold, tf.float32)
         if callable(recipe.loss):
             losses = tf.cast(recipe.loss(logits, targets), tf.float32)
         else:
@@ -95,8 +95,8 @@ def label_losses(
         losses = mix(lambda one: weight(one) * cross_entropy(logits, one, recipe.label_smoothing))
     else:
         targets = mix(lambda one: _targets(tf.maximum(one, 0), logits, recipe.label_smoothing))
-        if recipe.target_threshold is not None:
-            targets = tf.cast(targets > recipe.target_threshold, tf.float32)
+        if recipe.threshold is not None:
+            targets = tf.cast(targets > recipe.threshold, tf.float32)
         loss = recipe.loss if callable(recipe.loss) else _BINARY[recipe.loss]
         losses = tf.where(labels >= 0, tf.cast(loss(logits, targets), tf.float32), 0.0)
         if class_weights:

@@ -16,20 +16,20 @@ from trainer.datasets.labels.classes import class_matcher
 from trainer.datasets.source import Request
 from trainer.errors import Stopped, UsageError, abridge, suggest
 from trainer.machines import Machine
-from trainer.models.pretrained import Pretrained
 from trainer.monitor import Monitor
 from trainer.planning import memory, plan
 from trainer.planning.schedule import Schedule
 from trainer.records.digests import PictureRecord
-from trainer.records.run import MULTI_LABEL_MEASURES, RunDescription, RunFolder
-from trainer.runs import fine_tuning, migrations, ownership, resuming, trained_model
+from trainer.records.run import MULTI_LABEL_MEASURES, RunFolder
+from trainer.runs import migrations, ownership, resuming, trained_model
 from trainer.runs.bill import check_limits
 from trainer.runs.callbacks import create_callbacks
 from trainer.runs.run import Run
+from trainer.runs.starting_point import StartingPoint
 from trainer.runs.teacher import Teacher, find_teacher
 from trainer.runtime.choices import ChosenDevices
 from trainer.runtime.worker import Worker, start_worker
-from trainer.training.job import Job, find_data, name_read_faults, open_data, with_absolute_paths
+from trainer.training.job import Job, find_data, name_read_faults, open_data
 
 log = logging.getLogger(__name__)
 
@@ -38,25 +38,21 @@ _LOCAL_FACTS = ("classes", "notes", "labels_from")
 
 
 def train(
-    config: Config,
+    start: StartingPoint,
     monitor: Monitor,
     callbacks: Sequence[Any] = (),
     machine: Machine | None = None,
     launched_at: float | None = None,
 ) -> dict[str, Any]:
-    launched_at, config = launched_at or time.monotonic(), _check_settings(config)
-    with start_worker(config.runtime, monitor) as worker:
-        run, peers = Run(config, worker, launched_at), worker.peers
-        config, pretrained = _open_run(config, run, worker)
-        folder, stored = run.folder, run.stored
+    launched_at, stop_signal = launched_at or time.monotonic(), None
+    with start_worker(start.config.runtime, monitor) as worker:
+        run, peers = Run(start.config, worker, launched_at), worker.peers
+        start = _open_run(start, run, worker)
+        config, folder, stored = start.config, run.folder, run.stored
         # This comes before the data is read, which on a fresh machine can take long.
         summary = peers.ask_chief(lambda: resuming.summary_at_limit(folder, stored, config))
         if not summary:
-            job = _read_data(config, pretrained, callbacks, worker, run)
-            data = job.images.describe()
-            if resuming.check_same_run(folder, stored, job.config, data, run.teacher_sha256):
-                job = dataclasses.replace(job, resumes=True)
-                run.sources = stored.sources if stored else None
+            job = _read_data(start, callbacks, worker, run)
             summary = peers.ask_chief(lambda: job.resumes and resuming.finished_summary(folder))
             if summary:
                 log.info("The run in %s has already finished.", folder.path)
@@ -65,128 +61,130 @@ def train(
             worker.before_abort = run.bill.fail
             from trainer.training import loop
 
-            summary = loop.train(job, run, worker, machine)
+            summary, stop_signal = loop.train(job, run, worker, machine)
         output_dir = config.run.output_dir
-        has_result = not run.stop_signal and (stored or summary["total_steps"])
+        has_result = not stop_signal and (stored or summary["total_steps"])
         if worker.is_chief and has_result and output_dir and output_dir != folder.path:
             run.copy_to(output_dir)
-    if run.stop_signal:
-        raise Stopped(run.stop_signal, summary)
+    if stop_signal:
+        raise Stopped(stop_signal, summary)
     return summary
 
 
 def dry_run(
-    config: Config,
+    start: StartingPoint,
     monitor: Monitor,
     callbacks: Sequence[Any] = (),
     devices: ChosenDevices | None = None,
     host_memory_bytes: int | None = None,
 ) -> plan.Plan:
-    """Plans for this machine or for `devices`. It joins no worker, and touches no run folder."""
-    config = _check_settings(config)
-    with start_worker(config.runtime, monitor) as worker:
-        _check_before_the_folder(config, worker)
-        plan.check_recipe(config := fine_tuning.with_recipe(config))
-        job = _read_data(*fine_tuning.starting_point(config), callbacks, worker)
+    """Plans for this machine or for `devices`. It joins no worker, and only reads a run folder."""
+    with start_worker(start.config.runtime, monitor) as worker:
+        run = Run(start.config, worker, time.monotonic())
+        _check_before_the_folder(start.config, worker, run)
+        start = start.with_weights(run.stored)
+        ownership.check(start.config, run.stored, writes=False)
+        job = _read_data(start, callbacks, worker, run, is_dry=True)
         if devices is None:
             from trainer.runtime.devices import Devices
 
             devices = Devices.from_config(job.config, worker.peers.cluster)
-        return job.make_plan(devices, worker, host_memory_bytes=host_memory_bytes)
+        facts = {"earlier_layout": run.earlier_layout, "host_memory_bytes": host_memory_bytes}
+        planned = job.make_plan(devices, worker, **facts)
+        if run.stored:
+            run.restore(planned)
+        return planned
 
 
-def _check_settings(config: Config) -> Config:
-    config = resuming.with_stored_settings(config)
+def _check_before_the_folder(config: Config, worker: Worker, run: Run) -> None:
+    """These mistakes leave no folder behind, and wait for no other worker."""
     check_limits(config)
     memory.count_slots(config.recipe)  # This tries a user's optimizer.
-    return with_absolute_paths(config)
-
-
-def _check_before_the_folder(config: Config, worker: Worker) -> None:
-    """These mistakes leave no folder behind, and wait for no other worker."""
-    config = fine_tuning.with_recipe(config)
-    if (devices := config.runtime.num_devices) != "auto":
-        replicas, steps = devices * worker.peers.cluster.size, config.runtime.accumulation_steps
-        plan.check_divides(config.recipe.batch_size, replicas, steps)
-    find_data(config.input, config.runtime)
-
-
-def _open_run(config: Config, run: Run, worker: Worker) -> tuple[Config, Pretrained | None]:
-    """Takes the folder, and returns the run's settings and the weights that it starts from."""
-
-    def stored_run() -> RunDescription | None:
-        return migrations.read_description(run.folder) if run.folder.path else None
-
     try:
-        _check_before_the_folder(config, worker)
+        if (devices := config.runtime.num_devices) != "auto":
+            replicas, steps = devices * worker.peers.cluster.size, config.runtime.accumulation_steps
+            plan.check_divides(config.recipe.batch_size, replicas, steps)
+        find_data(config.input, config.runtime)
     except UsageError:
-        if not stored_run():  # A stored run may have its own batch, and reading of the data.
+        if not run.stored:  # A stored run may have its own batch, and reading of the data.
             raise
+
+
+def _open_run(start: StartingPoint, run: Run, worker: Worker) -> StartingPoint:
+    """Takes the folder, and finds the weights that the run starts from."""
+    _check_before_the_folder(start.config, worker, run)
     # NFS remembers that a file was not there, so no worker looks before the chief has made it.
     if takes_folder_first := bool(run.folder.path) and worker.peers.cluster.size > 1:
-        run.take_folder(config)
-    stored = stored_run()
-    config = fine_tuning.with_recipe(config, stored)
-    run.sources = migrations.setting_sources(config)
-    if not stored:
-        plan.check_recipe(config)
-    config, pretrained = fine_tuning.starting_point(migrations.with_stored_values(config, stored))
+        run.take_folder(start.config)
+    start = start.with_weights(migrations.read_description(run.folder) if run.folder.path else None)
     if not run.folder.path:
         raise UsageError("No run folder was named. Pass --model_dir, or bind Run.model_dir.")
     if not takes_folder_first:
-        run.take_folder(config)
-    run.require_same_settings(config)
+        run.take_folder(start.config)
+    run.require_same_settings(start.config)
     if worker.is_chief:
-        ownership.check(config, run.stored)
+        ownership.check(start.config, run.stored)
         worker.enter_context(run.bill.kept_in(run.folder, run.lock))
-    return config, pretrained
+    return start
 
 
 def _read_data(
-    config: Config,
-    pretrained: Pretrained | None,
-    callbacks: Sequence[Any],
-    worker: Worker,
-    run: Run | None = None,
+    start: StartingPoint, callbacks: Sequence[Any], worker: Worker, run: Run, is_dry: bool = False
 ) -> Job:
-    cache = IndexCache(run.folder.data_index, worker.is_chief) if run else IndexCache()
+    config, pretrained, stored = start.config, start.pretrained, run.stored
+    cache = IndexCache() if is_dry else IndexCache(run.folder.data_index, worker.is_chief)
     callbacks = create_callbacks([*config.run.callbacks, *callbacks] if worker.is_chief else [])
     # A dry run is often on another machine, and converts nothing.
-    options = config.input if run else dataclasses.replace(config.input, staged_form=None)
-    request, stored = Request(options, cache=cache, monitor=worker), run and run.stored
-    teacher = find_teacher(config)
+    options = dataclasses.replace(config.input, staged_form=None) if is_dry else config.input
+    request = Request(options, cache=cache, monitor=worker)
+    teacher = start.teacher or find_teacher(config, stored)
     # What a teacher has trained on reaches its student, so that cannot be held out either.
     models = filter(None, [config.model.weights, config.recipe.teacher])
-    earlier = (
-        [run.folder] if run and stored else map(RunFolder, filter(trained_model.is_run, models))
-    )
+    earlier = [run.folder] if stored else map(RunFolder, filter(trained_model.is_run, models))
     if records := list(filter(None, (migrations.picture_record(one, request) for one in earlier))):
         pictures = functools.reduce(PictureRecord.joined, records)
         request = dataclasses.replace(request, earlier_pictures=pictures)
     images = migrations.opened_as_before(
         open_data(config.runtime), request, stored.data if stored else None
     )
-    config = _with_kind_of_labels(config.updated(images.pixel_settings), images, teacher)
+    config = start.with_data(images.pixel_settings | {"Input.multi_label": images.multi_label})
+    _check_kind_of_labels(config, images, teacher)
     Schedule.for_data(config.recipe, images.splits["train"].images)
     weights = _class_weights(config.recipe, images)
     if pretrained and config.model.keep_head:
         pretrained = pretrained.with_head_for(images.outputs, images.numbered)
     teacher = teacher.for_classes(images.outputs, images.numbered) if teacher else None
-    if run:
-        run.teacher_sha256 = teacher.sha256 if teacher else None
-        worker.peers.require_same({"the teacher": run.teacher_sha256}, "Give all the same one.")
-        worker.enter_context(name_read_faults(images, worker.abort))
-        data = images.describe().to_json()
-        facts = {f"data {key}": value for key, value in data.items() if key not in _LOCAL_FACTS}
-        worker.peers.require_same(facts, "Give all the same data set.")
-    return Job(config, images, cache, weights, pretrained, teacher, callbacks)
+
+    data, taught_by = images.describe(), teacher.sha256 if teacher else None
+    worker.peers.require_same({"the teacher": taught_by}, "Give all the same one.")
+    worker.enter_context(name_read_faults(images, worker.abort))
+    facts = {
+        f"data {key}": value for key, value in data.to_json().items() if key not in _LOCAL_FACTS
+    }
+    worker.peers.require_same(facts, "Give all the same data set.")
+    known_data = data if options == start.config.input else None
+    resumes = bool(run.folder.path) and resuming.check_same_run(
+        run.folder, stored, config, known_data, taught_by
+    )
+    sources = (one.credits or () for one in (stored, pretrained, teacher) if one)
+    credits = {(one.name, one.role): one for own in sources for one in own}
+    return Job(
+        config,
+        images,
+        cache,
+        weights,
+        pretrained,
+        teacher,
+        callbacks,
+        tuple(credits.values()),
+        resumes,
+    )
 
 
-def _with_kind_of_labels(config: Config, images: ImageSet, teacher: Teacher | None) -> Config:
-    """Takes `Input.multi_label` from prepared data, and refuses what does not go with its value."""
+def _check_kind_of_labels(config: Config, images: ImageSet, teacher: Teacher | None) -> None:
     several, recipe, best_by = images.multi_label, config.recipe, config.run.best_by
     kind = "several labels" if several else "one label"
-    if config.chosen().get("Input.multi_label", several) != several:
+    if config.input.multi_label != several:
         raise UsageError(f"{images.root} has {kind} to a picture. Set Input.multi_label = True.")
     if best_by != "auto" and (best_by in MULTI_LABEL_MEASURES) != several:
         raise UsageError(
@@ -202,7 +200,6 @@ def _with_kind_of_labels(config: Config, images: ImageSet, teacher: Teacher | No
             "With several labels to a picture, Recipe.class_weights cannot reach into a loss of "
             "your own. Weigh the labels in that loss, and set Recipe.class_weights = None."
         )
-    return config.updated({"Input.multi_label": True}) if several else config
 
 
 def _class_weights(recipe: Recipe, images: ImageSet) -> tuple[float, ...]:

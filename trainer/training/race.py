@@ -57,11 +57,11 @@ def choose_layers(
     micro_batch: int,
     cache: IndexCache,
     monitor: Monitor | None = None,
-) -> None:
-    """Sets `devices.choices.fused_layers`, to the same on all workers."""
+) -> Devices:
+    """Returns the devices with the verdict among their choices, the same on all workers."""
     verdicts = peers.exchange(_verdict(config, devices, micro_batch, cache, monitor or Monitor()))
     won, reason = next((verdict for verdict in verdicts if not verdict[0]), verdicts[0])
-    devices.choices = dataclasses.replace(devices.choices, fused_layers=won, race=reason)
+    return devices.choosing(dataclasses.replace(devices.choices, fused_layers=won, race=reason))
 
 
 def _verdict(

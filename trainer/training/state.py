@@ -50,11 +50,13 @@ class ModelState:
 
 
 class TrainState(ModelState):
-    def __init__(self, config: Config, devices: Devices, num_classes: int) -> None:
+    def __init__(
+        self, config: Config, devices: Devices, num_classes: int, frozen_statistics: bool = False
+    ) -> None:
         super().__init__(config, devices, num_classes)
         self.training_pass: Callable[[tf.Tensor], tf.Tensor] = (
             FusedResNet(self.model, config.model, fuse_pooling=devices.hardware.kind != "tpu")
-            if devices.choices.fused_layers and config.model.can_fuse
+            if devices.choices.fused_layers and config.model.can_fuse and not frozen_statistics
             else functools.partial(forward, self.model, training=True)
         )
         with self.strategy.scope():
@@ -63,7 +65,7 @@ class TrainState(ModelState):
             self.loss_scaler = LossScaler(
                 devices.choices.precision, config.runtime.max_skipped_steps
             )
-        if config.model.batch_norm_statistics == "frozen":
+        if frozen_statistics or config.model.batch_norm_statistics == "frozen":
             # The optimizer has its weights by now, so their scales and offsets still train.
             for layer in batch_norm_layers(self.model):
                 layer.trainable = False

@@ -15,6 +15,7 @@ import numpy as np
 
 from trainer import storage
 from trainer.config import Input
+from trainer.config.sections import AS_STORED
 from trainer.datasets import pictures
 from trainer.datasets.discovery import discover, index_and_check
 from trainer.datasets.formats import decoded
@@ -40,7 +41,6 @@ from trainer.records.manifest import (
     PrepareJob,
     Shard,
 )
-from trainer.records.run import AS_STORED
 
 log = logging.getLogger(__name__)
 
