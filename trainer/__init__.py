@@ -7,6 +7,7 @@ Each function returns what the command of its name prints with `--json`, and rai
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import random
 from collections.abc import Iterable, Iterator, Mapping
@@ -193,9 +194,13 @@ def verify(
 ) -> dict[str, Any]:
     """Reads every image of `Input.data_dir`. What it finds is in `problems`, and is not raised."""
     from trainer.datasets.verify import verify
+    from trainer.runs.known_pictures import request_of_training
+    from trainer.runs.starting_point import StartingPoint
 
-    paths = (os.fspath(path) if path else None for path in (contact_sheet, list_file))
-    return verify(config.input, current_monitor(), *paths)
+    config = StartingPoint.of(config).config
+    sheet, table = (os.fspath(path) if path else None for path in (contact_sheet, list_file))
+    as_for_a_run = functools.partial(request_of_training, config)
+    return verify(config.input, current_monitor(), sheet, table, as_for_a_run)
 
 
 @contextlib.contextmanager

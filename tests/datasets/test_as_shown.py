@@ -183,7 +183,7 @@ def test_the_script_crops_and_resizes_as_the_pipeline_does(transform):
 
 
 def test_training_crops_of_a_whole_picture_have_about_its_shape():
-    options = Input(eval_transform="whole", crop_area=(0.35, 1))
+    options = Input(crop_sampler="squeezed", crop_area=(0.35, 1))
     one = tf.function(lambda n: crops.random_window(tf.constant([90, 360, 3]), [n, 0], options))
     draws = tf.random.stateless_uniform([200, 10, 4], [0, 0])
     for windows in (

@@ -192,13 +192,13 @@ def test_a_cut_archive_is_not_taken_for_a_smaller_one(tmp_path, keep):
 def test_odd_paths_clutter_links_and_numbered_classes(tmp_path):
     root = tmp_path / "é [x]*?"
     names = ("0/a b.JPG", "1/[é]*.Png", "2/deep/er.jpeg", "10/\udcff.webp")
-    own = {name: data.solid((number, 2, 3)) for number, name in enumerate(names)}
-    picture = own[names[2]]
-    for split, end in (("Train", b""), ("VAL", b"\0")):
+    for split, green in (("VAL", 1), ("Train", 2)):
+        own = {name: data.solid((number, green, 3)) for number, name in enumerate(names)}
+        picture = own[names[2]]
         for name, content in own.items():
-            data.write(root / split / name, content + end)
+            data.write(root / split / name, content)
         for copy in "ab":
-            data.write(root / f".elsewhere/{split}/{copy}.jpg", data.solid((9, 2, 3)) + end)
+            data.write(root / f".elsewhere/{split}/{copy}.jpg", data.solid((9, green, 3)))
         for clutter in ("0/.DS_Store", "0/._a.jpg", "1/Thumbs.db", "__MACOSX/a.jpg", "2/notes.txt"):
             data.write(root / split / clutter, b"clutter")
         data.write(root / split / ".ipynb_checkpoints/a.jpg", picture)
@@ -260,7 +260,7 @@ def test_the_label_column_is_found(tmp_path, text):
 
 
 def test_an_unclear_column_or_order_is_refused(tmp_path):
-    with pytest.raises(UsageError, match="which column"):
+    with pytest.raises(UsageError, match="which holds the labels"):
         opened(pets(tmp_path / "a", "file,one,two\na.jpg,fox,dog\nb.jpg,fox,fox"))
     root = pets(tmp_path / "b", "", ["img2.jpg", "img10.jpg"])
     (root / "val_labels.txt").write_text("fox\ndog")
@@ -287,7 +287,7 @@ def test_splits_are_never_taken_for_classes(tmp_path):
     (tmp_path / "data/training/val").rename(tmp_path / "ILSVRC2012_img_val")
     assert opened(tmp_path).classes == forms.CLASSES
     data.write_folders(tmp_path / "seg", {"one": data.pictures(6, 0), "two": data.pictures(6, 0)})
-    with pytest.raises(UsageError, match="Found no data set"):
+    with pytest.raises(UsageError, match="holds one, two. .* If they are splits, name them"):
         opened(tmp_path / "seg", holdout_fraction=0.5)
 
 

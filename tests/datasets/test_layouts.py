@@ -431,8 +431,8 @@ def test_what_may_spoil_a_result_is_said_by_verify_and_in_the_plan(tmp_path, fil
 
 
 def test_shards_of_few_classes_each_are_noticed_though_shuffled_within(tmp_path):
-    samples = [(picture(n), n // 20 * 4 + n % 4) for n in range(60)]
-    for split in ("train", "validation"):
+    for split, first in (("train", 0), ("validation", 60)):
+        samples = [(picture(first + n), n // 20 * 4 + n % 4) for n in range(60)]
         data.write_shards(tmp_path, split, samples, [20] * 3, classes=None)
     assert "holds few of the classes" in indexed(tmp_path, shuffle_buffer=16).notes[0]
 
@@ -464,7 +464,7 @@ def test_numbers_are_imagenets_only_on_evidence(tmp_path):
 
     assert scored_as(**{"image/class/text": "{}"}) == ids
     assert scored_as(**{"image/filename": "{}_7.JPEG"}) == ids
-    with pytest.raises(UsageError, match="Input.num_classes = 1000"):
+    with pytest.raises(UsageError, match="Input.class_list = 'imagenet'"):
         scored_as()
     root = build(tmp_path / "dogs", {f"val/{c}-Some_dog/a.jpg": n for n, c in enumerate(ids)})
     assert list(labels(indexed(root).for_model(imagenet_classes()))["validation"].values()) == ids

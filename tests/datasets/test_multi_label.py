@@ -76,7 +76,7 @@ FORMS = {
         ["file", "fold", "remark", *NAMES],
         lambda own: [
             [
-                len(own) % 2,
+                len(own),
                 "bad, sorry" if len(own) == 3 else "fine",
                 *(int(n in own) for n in NAMES),
             ]

@@ -27,10 +27,10 @@ def test_scattered_numbers_stay_numbers_until_the_user_says_whose_they_are(tmp_p
     root = shards_of(tmp_path, WORDNET_IDS)
     images = indexed(root)
     assert images.classes == scored_as(images) == ["0", "65", "970"]
-    with pytest.raises(UsageError, match="If the numbers are ImageNet's labels, set Input.num_cl"):
+    with pytest.raises(UsageError, match="set Input.class_list = 'imagenet'"):
         images.for_model(imagenet_classes())
-    for stated in ({"num_classes": 1000}, {"class_list": "imagenet", "label_base": 1}):
-        assert scored_as(indexed(root, **stated)) == list(WORDNET_IDS.values())
+    assert scored_as(indexed(root, class_list="imagenet")) == list(WORDNET_IDS.values())
+    assert scored_as(indexed(root, num_classes=1000)) == ["0", "65", "970"]
 
 
 @pytest.mark.parametrize(("shards", "names"), [(1, ["0", "65"]), (128, ["n01440764", "n01751748"])])

@@ -13,9 +13,10 @@ from hypothesis import strategies as st
 import trainer
 from tests.support import data
 from trainer.datasets.discovery import discover, open_images
-from trainer.datasets.separation import choose_held_out, merge_groups
+from trainer.datasets.separation import choose_held_out, find_units
 from trainer.datasets.source import Request
 from trainer.errors import UsageError
+from trainer.records.pictures import ROW
 
 HOLDOUT = {"Input.holdout_fraction": 0.25}
 
@@ -135,11 +136,10 @@ PICTURE = st.tuples(st.integers(0, 40), st.integers(0, 2), st.sampled_from(["", 
 def test_a_holdout_parts_no_copies_or_groups_and_empties_no_class(pictures, fraction, random):
     def sides(pictures):
         digests, labels, groups = zip(*pictures, strict=True)
-        units, none = (
-            merge_groups(np.array(digests, np.uint64), groups),
-            np.zeros(len(labels), bool),
-        )
-        return choose_held_out(units, np.array(labels), fraction, none, none).tolist()
+        rows, none = np.zeros(len(labels), ROW), np.zeros(len(labels), bool)
+        rows["pixels"], rows["group"] = np.add(digests, 1), [ord(one or "\0") for one in groups]
+        units = find_units(rows, np.array(labels)).with_alike
+        return choose_held_out(units, [[one] for one in labels], fraction, none, none).tolist()
 
     marked = list(zip(pictures, sides(pictures), strict=True))
     for (one, is_held), (other, is_too) in itertools.combinations(marked, 2):
@@ -155,7 +155,7 @@ def test_a_holdout_parts_no_copies_or_groups_and_empties_no_class(pictures, frac
 @given(st.lists(st.integers(0, 2**64 - 1), min_size=4, max_size=60, unique=True), st.data())
 def test_more_pictures_move_none_across(digests, draw):
     digests = np.array(digests, np.uint64)
-    labels, count = np.arange(len(digests)) % 2, draw.draw(st.integers(4, len(digests)))
+    labels, count = [[n % 2] for n in range(len(digests))], draw.draw(st.integers(4, len(digests)))
     none = np.zeros(count, bool)
     before = choose_held_out(digests[:count], labels[:count], 0.3, none, none)
     was_trained, was_held = (np.pad(one, (0, len(digests) - count)) for one in (~before, before))

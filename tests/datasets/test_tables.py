@@ -84,7 +84,7 @@ def test_a_one_hot_class_may_be_named_like_a_column_of_labels(tmp_path):
     [
         (
             BY_CAMERA | {"x.csv": rows("id,dx,sex", lambda n, k: f"p{n},{k},{n // 6}")},
-            "x.csv .*one of these columns",
+            "x.csv .*unclear which holds the labels",
         ),
         (
             BY_PATIENT | {"x.csv": rows("id,dx,age", lambda n, k: f"p{n},{k},{40 + n}")},

@@ -139,6 +139,7 @@ def test_a_resnet_is_plain_keras_at_any_size_and_its_embeddings_feed_its_head(fo
     )
     assert {type(layer).__module__.partition(".")[0] for layer in model.layers} == {"keras"}
     assert sorted(path.name for path in (tmp_path / "out").iterdir()) == [
+        ".resnet-trainer",
         "README.md",
         "classes.csv",
         "classes.json",

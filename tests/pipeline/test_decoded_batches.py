@@ -33,9 +33,8 @@ def forms(tmp_path_factory):
     """Each picture is a class of its own, and 207 of them make two files of pixels."""
     root = tmp_path_factory.mktemp("sizes")
     samples = [(data.encode(picture, "PNG"), n) for n, picture in enumerate(PICTURES)]
-    # Other bytes for the same pixels, since training would leave out copies.
-    twins = [(content + b"\0", label) for content, label in samples]
-    data.write_folders(root / "files", {"train": samples * 23, "val": twins}, list("abcdefghi"))
+    others = [(data.encode(picture * 7, "PNG"), n) for n, picture in enumerate(PICTURES)]
+    data.write_folders(root / "files", {"train": samples * 23, "val": others}, list("abcdefghi"))
     prepared(root / "files", root / "decoded", decoded=True)
     return opened(root / "files").splits, opened(root / "decoded").splits
 

@@ -1,7 +1,6 @@
 """Under faults and changes, a run keeps its weights and gives no wrong result."""
 
 import errno
-import json
 import os
 import shutil
 import signal
@@ -14,7 +13,6 @@ import pytest
 import trainer
 from tests.support import data, runs
 from tests.support.processes import ROOT, flags
-from tests.training.test_migrations import as_the_last_release_wrote_it
 from trainer.cli.main import main
 from trainer.errors import UsageError
 
@@ -129,26 +127,6 @@ def test_a_full_disk_is_named_and_fails_the_run(folders, tmp_path, monkeypatch, 
     assert main(["train", *flags(runs.bindings(folders, tmp_path))]) == 1
     assert f"{tmp_path}/checkpoints: No space left" in capsys.readouterr().err
     assert runs.read_json(tmp_path / "summary.json")["status"] == "failed"
-
-
-def as_released(run):
-    as_the_last_release_wrote_it(run)
-    description = runs.read_json(run / "run.json")
-    for key in ("labels_from", "validation_fingerprint", "read_as_before"):
-        del description["data"][key]
-    (run / "run.json").write_text(json.dumps(description))
-
-
-def test_an_older_run_keeps_its_reading_unless_that_was_wrong(tmp_path, capsys):
-    root = data.classic_shards(tmp_path / "data", classes=None)
-    runs.train(root, tmp_path / "run", ONE_EPOCH)
-    as_released(tmp_path / "run")
-    (root / "labels.txt").write_text("1:z\n2:y\n3:x\n")  # Which the release did not read.
-    assert runs.train(root, tmp_path / "run", ONE_EPOCH)["status"] == "completed"
-    assert trainer.evaluate(runs.config(None, tmp_path / "run", ONE_EPOCH))["top_1"] > 0.9
-    data.classic_shards(root)
-    with pytest.raises(UsageError, match="read their labels wrongly"):
-        runs.train(root, tmp_path / "run", ONE_EPOCH)
 
 
 def test_names_stay_text_in_the_terminal(tmp_path, capsys):

@@ -8,69 +8,73 @@ import numpy as np
 import pytest
 
 import trainer
-from tests.support import data, kinds, runs
-from trainer.config.sections import AS_STORED
+from tests.support import data, photos, runs
 from trainer.errors import UsageError
 
-
-def as_the_last_release_wrote_it(run):
-    description = runs.read_json(run / "run.json")
-    for key in ("transparency", "sample_range", "shrink_to", "ignore_files"):
-        del description["settings"][f"Input.{key}"]
-    for key in ("reading_version", "test_images"):
-        del description["data"][key]
-    for key in ("Model.batch_norm_statistics", "Input.group_column", "Run.best_by"):
-        del description["settings"][key]
-    del description["sources"]
-    (run / "run.json").write_text(json.dumps(description))
-    (run / "pictures.json").unlink()
-    runs.edit_checkpoints(run, lambda own: (own.pop("trained_as"), own.pop("best_step")))
+HALF_FINISHED = Path(__file__).parent / "half_finished_runs.tar.xz"
+"""Each has its data, and what the release that began it got when it went on."""
 
 
-def test_pixels_masks_and_folders_stay_as_they_were(tmp_path):
-    root = data.class_folders(tmp_path / "data", train=21, validation=6)
-    for name in ("turned 6.jpg", "alpha.png", "16-bit grey.png"):
-        data.write(root / "train/blue" / name, kinds.KINDS[name][0])
-    first = min((root / "train/red").iterdir())
-    data.write(first.with_name(f"{first.stem}_mask.png"), kinds.KINDS["plain.png"][0])
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("trainer.datasets.formats.loose_files.masks_among", lambda *_: set())
-        whole = runs.train(root, tmp_path / "whole", AS_STORED)
-        config = runs.config(root, tmp_path / "run", AS_STORED)
-        trainer.train(config, callbacks=[runs.StopAfterAnEpoch()])
-    as_the_last_release_wrote_it(tmp_path / "run")
-    # That release passed this table over, and today's refuses it.
-    rows = (
-        f"{path.parent.name}/{path.name},{'ab'[n % 2]}" for n, path in enumerate(root.glob("*/*/*"))
-    )
-    (root / "defects.csv").write_text("\n".join(["file,label", *rows]))
-
-    scored = trainer.evaluate(trainer.load_config([], {"Run.model_dir": tmp_path / "run"}))
-    assert (scored["eval_images"], scored["classes"]) == (6, 3)
-    assert runs.train(root, tmp_path / "run")["weights_sha256"] == whole["weights_sha256"]
-    with pytest.raises(UsageError, match="defects.csv"):
-        runs.train(root, tmp_path / "new")
+@pytest.fixture
+def begun(request, tmp_path):
+    shutil.unpack_archive(HALF_FINISHED, tmp_path)
+    for name in ("run.json", "operative_config.gin"):
+        path = tmp_path / request.param / "run" / name
+        path.write_text(path.read_text().replace("/stored/", f"{tmp_path}/"))
+    return tmp_path / request.param, runs.read_json(tmp_path / request.param / "expected.json")
 
 
-def test_a_run_on_guessed_names_and_sorted_shards_goes_on(tmp_path):
-    root, run, numbers = tmp_path / "data", tmp_path / "run", [0, 65, 970]
-    for split, seed in (("train", 0), ("validation", 1)):
-        samples = [(x, numbers[n]) for x, n in sorted(data.pictures(24, seed), key=lambda s: s[1])]
-        data.write_shards(root, split, samples, [24], classes=None)
-    # These give the classes that the last release guessed.
-    stated = {"Input.class_list": "imagenet", "Input.label_base": 1}
-    trainer.train(runs.config(root, run, stated), callbacks=[runs.StopAfterAnEpoch()])
-    as_the_last_release_wrote_it(run)
-    description, small = runs.read_json(run / "run.json"), {"Input.shuffle_buffer": 16}
-    description["settings"] |= dict.fromkeys(stated) | small
-    (run / "run.json").write_text(json.dumps(description))
+@pytest.mark.parametrize(
+    "begun",
+    [
+        *("a holdout by name", "an unread class list"),  # From d268454.
+        *("masks and a table", "sorted shards"),  # From 3f08b6c.
+        *("patients", "patients in test", "two groups", "smaller copies", "untagged pictures"),
+        *("a photograph named like a mask", "masks of the same stem"),
+        *("names like numbers", "a flag titled fold"),
+    ],
+    indirect=True,
+)
+def test_a_run_goes_on_with_its_labels_split_and_order_whatever_todays_rules_say(begun):
+    folder, expected = begun
+    root, run = folder / "data", folder / "run"
+    assert runs.train(root, run, expected["bindings"])["eval_images"] == expected["eval_images"]
+    bias = runs.tensors(run)["model/fc/bias"][:8]
+    np.testing.assert_allclose(bias, expected["fc_bias"], rtol=1e-3, atol=1e-6)
+    assert runs.read_json(run / "pictures.json")["format_version"] == 2
+    assert runs.history(run)[-1]["validation"]["loss"] == pytest.approx(expected["loss"], rel=1e-3)
+    scored = trainer.evaluate(trainer.load_config([], {"Run.model_dir": run}))
+    if folder.name == "smaller copies":  # That release held out copies of training pictures.
+        assert "look like copies" in scored["caveats"][-1]
+    else:
+        assert scored["loss"] == pytest.approx(expected["loss"], rel=1e-3)
 
-    assert runs.train(root, run, small)["step"] == 6
-    classes = runs.read_json(run / "run.json")["data"]["classes"]
-    assert classes == ["n01440764", "n01751748", "n09193705"]
-    assert trainer.evaluate(trainer.load_config([], {"Run.model_dir": run}))["eval_images"] == 24
-    with pytest.raises(UsageError, match="class order"):
-        runs.train(root, tmp_path / "new", small)
+
+def grown(folder):
+    root = shutil.move(folder / "data", folder / "moved")
+    for number in range(100, 124):
+        data.write(root / ("dent", "rust")[number % 2] / f"{number}.jpg", photos.jpeg(number))
+    return root
+
+
+@pytest.mark.parametrize("begun", ["a holdout by name"], indirect=True)
+def test_a_run_that_recorded_no_pictures_is_not_scored_on_data_that_has_moved_and_grown(begun):
+    folder, expected = begun
+    config = runs.config(root := grown(folder), folder / "run", expected["bindings"])
+    with pytest.raises(UsageError, match="cannot tell which it has trained on. Put that data back"):
+        trainer.evaluate(config)
+    shutil.copytree(root, folder / "data", ignore=shutil.ignore_patterns("1??.jpg"))
+    assert trainer.evaluate(runs.config(None, folder / "run"))["eval_images"] == 6
+    shutil.rmtree(folder / "data")
+    assert trainer.evaluate(config)["eval_images"] == 6
+
+
+@pytest.mark.parametrize("begun", ["untagged pictures"], indirect=True)
+def test_stored_digests_of_bytes_still_exclude_what_was_trained_on(begun):
+    folder, _ = begun
+    shutil.rmtree((root := grown(folder)) / "no_label")
+    scored = trainer.evaluate(runs.config(root, folder / "run"))
+    assert (scored["eval_images"], scored["trained_images_left_out"]) == (6 + 24, 18)
 
 
 def test_a_stored_run_of_format_1_opens(tmp_path):

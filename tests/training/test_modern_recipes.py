@@ -82,6 +82,7 @@ def test_adamw_and_lamb_equal_numpy(colours, tmp_path, optimizer, clip_norm, arr
         "Recipe.scale_learning_rate": False,
         "Recipe.weight_decay_on": "kernels",
     }
+    del settings["Recipe.momentum"]
     runs.train(colours, tmp_path, settings | arrangement, "perceptron")
     expected = list(adam_by_hand(optimizer == "lamb", clip_norm or np.inf))
     by_hand.assert_run_matches(

@@ -81,15 +81,16 @@ def verdict(results: list[Result], cpu_cores: int, advice: str) -> str:
         needed = math.ceil(cpu_cores * rate(best) / rate(supply)) if supply else 0
         cores = f"about {needed} vCPUs a machine" if needed > cpu_cores else "more vCPUs"
         return f"Input-bound: {evidence}. {advice}, run `tune`, or use {cores}."
-    if best.peak_device_bytes is None and not best.xla:
-        change = "Use a GPU or a TPU, or a smaller model"
-    elif best.precision == "float32":
-        change = "Use mixed precision"
-    elif not best.xla:
-        change = "Set Runtime.xla = True"
-    else:
-        change = "Try a larger batch, or more or faster devices"
+    change = _faster_compute(best)
     return f"Compute-bound: {evidence}. {change}; more input threads would not help."
+
+
+def _faster_compute(best: Result) -> str:
+    if best.peak_device_bytes is None and not best.xla:
+        return "Use a GPU or a TPU, or a smaller model"
+    if best.precision == "float32":
+        return "Use mixed precision"
+    return "Try a larger batch, or more or faster devices" if best.xla else "Set Runtime.xla = True"
 
 
 def _waiting_clause(real: Result, synthetic: Result | None) -> str:

@@ -283,7 +283,8 @@ def _prepare(parser: argparse.ArgumentParser) -> None:
 
 def _verify(parser: argparse.ArgumentParser) -> None:
     """Read every image of a data set, and report what would make training go wrong."""
-    _paths(parser, "data_dir")
+    _paths(parser, "data_dir", "model_dir")
+    _weights(parser, "split the pictures as training from these would")
     parser.add_argument("--contact_sheet", metavar="FILE.png", help="draw some labelled images")
     parser.add_argument(
         "--list", metavar="FILE.csv", help="write each image's path, label, split and group"

@@ -38,6 +38,7 @@ class Brought:
     source: str = ""
     """Where the weights are from, for a message."""
     teacher_size: int | None = None
+    train_images: int | None = None
     last_launch: Sequence[Layer] = ()
     machine: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     data: Mapping[str, Any] | None = None
@@ -133,7 +134,9 @@ def _automatic(
     derived = defaults(Role.DERIVED) | {
         "Recipe.fine_tuning": bool(known.model.weights),
         "Recipe.epochs": usual.epochs,
-        "Recipe.batch_size": usual.batch_size,
+        "Recipe.batch_size": min(
+            usual.batch_size, 1 << (brought.train_images or 2**31).bit_length() - 1
+        ),
         "Recipe.learning_rate": Recipe.learning_rate if like_sgd else usual.rate,
         "Recipe.scale_learning_rate": like_sgd and "Recipe.learning_rate" in rest,
         "Recipe.weight_decay": Recipe.weight_decay if like_sgd else _ADAMS_DECAY,

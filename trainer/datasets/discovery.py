@@ -126,6 +126,12 @@ def _discover(root: str, options: Input) -> Source:
         return source
     entries = listing.visible(root)
     holds = f"holds {abridge(entry.name for entry in entries)}" if entries else "is empty"
+    if listing.has_images(root, depth=4):
+        raise UsageError(
+            f"Cannot tell where the classes are in {root}, which {holds}. If those are the "
+            "classes, set Input.train_path = '.'. If they are splits, name them as "
+            "Input.train_path and Input.validation_path. Otherwise name the classes' own folder."
+        )
     raise LayoutError(
         f"Found no data set in {root}, which {holds}. It needs train/ and val/ folders of class "
         "folders, train-* and validation-* TFRecord shards, or another format in docs/data.md."
@@ -189,25 +195,20 @@ def check_readable_in_place(root: str, reason: str | None, options: Input) -> No
         )
 
 
-def index_and_check(
-    source: Source, request: Request, look: bool = True, in_place: bool = False
-) -> ImageSet:
-    """Indexes the source, and runs the checks that every format gets.
-
-    With `look`, a sample of the images is read too. Packed splits are searched for duplicates only
-    if they will be read `in_place`.
-    """
+def index_and_check(source: Source, request: Request) -> ImageSet:
+    """Indexes the source, and runs the checks that every format gets."""
     source = source.with_test_for_validation() if request.scores_test else source
-    images = source.index(request)
+    images = request.index(source, request) if request.index else source.index(request)
     if request.options.multi_label:
         images.read_as_label_sets()
-    if not images.problems and (images.table or (in_place and not images.cannot_read_in_place)):
+    # Packed data is separated once it has been prepared.
+    if not (images.problems or source.packed or images.cannot_read_in_place):
         separation.separate(images, request)
     sanity.check_labels(images, source, request)
     if not images.problems:
         conversion.resolve_pixel_settings(images, request)
-    if look and not images.problems:
-        sanity.inspect_samples(images, request).report(images, request)
+    if not images.problems:
+        sanity.check_pictures(images, request)
     return images
 
 
@@ -222,8 +223,8 @@ def open_images(source: Source, request: Request) -> ImageSet:
         source = discover(stage(source.root, request, needed))
     elif source.root.startswith("s3://"):
         source, request = _stage_from_s3(source, request)
-    request = dataclasses.replace(request, may_shrink="train" in request.splits)
-    images = index_and_check(source, request, in_place=True)
+    request = dataclasses.replace(request, reads_often="train" in request.splits)
+    images = index_and_check(source, request)
     images.require()
     check_readable_in_place(source.root, images.cannot_read_in_place, options)
     images.require(*request.splits)
@@ -250,9 +251,8 @@ def _stage_from_s3(source: Source, request: Request) -> tuple[Source, Request]:
     named = storage.absolute(options.data_dir or source.root)
     url = named if storage.store_for(named).is_dir(named) else source.root
     copy = stage(url, request)
-    paths = {
-        name: getattr(options, name) for name in ("train_path", "validation_path", "class_list")
-    }
+    paths = {"train_path": options.train_path, "validation_path": options.validation_path}
+    paths |= {"class_list": options.class_list} if isinstance(options.class_list, str) else {}
     local: dict[str, Any] = {
         k: path and path.replace(url, copy, 1) for k, path in (paths | {"data_dir": named}).items()
     }

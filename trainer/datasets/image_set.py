@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import hashlib
 import os
@@ -9,6 +10,8 @@ import shlex
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, cast
+
+import numpy as np
 
 from trainer import storage
 from trainer.config import Input
@@ -25,12 +28,12 @@ from trainer.datasets.pictures import Traits, resolve_reading
 from trainer.datasets.split import IndexedSplit, Split
 from trainer.datasets.viewer import Reading
 from trainer.errors import LayoutError, UsageError, abridge
-from trainer.records.digests import PictureRecord
 from trainer.records.manifest import MANIFEST_NAME, Manifest
+from trainer.records.pictures import exact_digests
 from trainer.records.run import DataDescription
 
-READING_VERSION = 2
-_FINGERPRINTED_FILES = 8
+READING_VERSION = 3
+_SIZES_IN_A_FINGERPRINT = 16
 _STRONG_IMBALANCE = 10
 FEW_CLASSES_A_SHARD = (
     "Each training shard holds few of the classes, so batches will too. `resnet-trainer prepare` "
@@ -53,6 +56,8 @@ class ImageSet:
     """Warnings about faults that let a run go on and spoil its result."""
     notes: list[str] = dataclasses.field(default_factory=list)
     """Facts that a reader of the result needs to know."""
+    caveats: list[str] = dataclasses.field(default_factory=list)
+    """The notes that bear on a score, without the names of files."""
     numbered: bool = False
     """Whether the classes are named by their numbers, because the data has no names."""
     cannot_read_in_place: str | None = None
@@ -64,14 +69,15 @@ class ImageSet:
     test_images: int = 0
     per_class: dict[str, list[int]] = dataclasses.field(default_factory=dict)
     """The number of images in each class, for each split where that is known."""
-    read_as_before: bool = False
+    is_settled: bool = False
+    """Whether a run's table gave its labels and splits, which then stay as they are."""
     manifest: Manifest | None = None
     pixel_settings: dict[str, Any] = dataclasses.field(default_factory=dict)
     """The values that inspecting the pictures gave to settings that were left at `auto`."""
-    inspected: dict[str, tuple[list[int], Traits]] = dataclasses.field(default_factory=dict)
-    """The change stamp and the traits of each loose file, by its path."""
-    pictures: PictureRecord = dataclasses.field(default_factory=PictureRecord)
-    """The digests of the pictures that a run on this data trains on and holds out."""
+    inspected: dict[str, Traits] = dataclasses.field(default_factory=dict)
+    """The traits of each loose file, by its path."""
+    identities: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    """Each split's rows for a run's table of pictures, if a score could leak."""
     trained_images: int = 0
     """How many images were left out of validation because the weights have trained on them."""
     model_labels: list[str] | None = None
@@ -85,6 +91,7 @@ class ImageSet:
     def from_manifest(cls, form: str, root: str, manifest: Manifest) -> ImageSet:
         images = cls(form, root, manifest.classes, {}, notes=list(manifest.notes))
         images.labels_from, images.manifest = MANIFEST_NAME, manifest
+        images.caveats += manifest.caveats
         if manifest.multi_label:
             images.read_as_label_sets()
         return images
@@ -122,14 +129,18 @@ class ImageSet:
         return are_imagenets(self.outputs)
 
     @property
-    def is_official_imagenet(self) -> bool:
-        """Whether this is full ImageNet, which keeps its duplicates as published results do."""
+    def is_full_imagenet(self) -> bool:
         usual = (
-            0.99 * IMAGENET_IMAGES[name] < split.images <= IMAGENET_IMAGES[name]
-            for name, split in self.splits.items()
+            0.99 * count < self.splits[name].images <= count
+            for name, count in IMAGENET_IMAGES.items()
+            if name in self.splits
         )
-        is_split = "validation" in self.splits
-        return is_split and len(self.classes) == 1000 and any(usual) and self.is_imagenet
+        return len(self.classes) == 1000 and any(usual) and self.is_imagenet
+
+    @property
+    def is_official_imagenet(self) -> bool:
+        """Whether it has ImageNet's own split, which keeps its copies as published results do."""
+        return "validation" in self.splits and self.is_full_imagenet
 
     @property
     def is_converted(self) -> bool:
@@ -163,6 +174,20 @@ class ImageSet:
                     f"The {split} split of {self.root} has no image of {abridge(missing, 20)}. "
                     "Add the missing images, or remove these classes from both splits."
                 )
+
+    def add_caveat(self, text: str, examples: str = "") -> None:
+        self.caveats.append(f"{text}.")
+        self.notes.append(f"{text}: {examples}." if examples else f"{text}.")
+
+    def keep(self, name: str, kept: np.ndarray) -> None:
+        """Leaves out of a split the images that the mask does not have."""
+        split = self.splits[name]
+        if counts := self.per_class.get(name):
+            lost = collections.Counter(split.labels_at(np.flatnonzero(~kept)))
+            self.per_class[name] = [count - lost[label] for label, count in enumerate(counts)]
+        if name in self.table:
+            self.table = {**self.table, name: self.table[name].keep(kept.tolist())}
+        self.splits[name], self.identities[name] = split.keep(kept), self.identities[name][kept]
 
     def note_skipped(self, split: str, count: int) -> None:
         if count:
@@ -230,20 +255,32 @@ class ImageSet:
             fingerprint=self.fingerprint(),
             notes=self.notes,
             labels_from=self.labels_from.replace(f"{self.root}/", "") or None,
-            read_as_before=self.read_as_before,
+            caveats=self.caveats,
             reading_version=READING_VERSION,
             test_images=self.test_images,
             validation_fingerprint=self.fingerprint("validation"),
         )
 
     def fingerprint(self, *only: str) -> str:
-        """Hashes every name and label and a sample of the bytes, but not where the data lies."""
+        """Hashes each picture and its label, in order, but not where the data lies.
+
+        Pictures that have not been identified count by their names.
+        """
         digest = hashlib.sha256(os.fsencode("\0".join(self.classes)))
-        for split in (self.splits[name] for name in only or sorted(self.splits)):
-            digest.update(split.contents())
-            for name in split.names[:: len(split.names) // _FINGERPRINTED_FILES + 1]:
-                path = storage.join(split.folder, name)
-                # A missing file is reported when it is met.
-                with suppress(FileNotFoundError), storage.store_for(path).open(path) as file:
-                    digest.update(file.read(1 << 14))
+        for name in only or sorted(self.splits):
+            split, rows = self.splits[name], self.identities.get(name)
+            if rows is not None:
+                digest.update(exact_digests(rows).tobytes() + rows["label"].tobytes())
+            if rows is None or not split.loose_files:
+                # The sizes tell the same pictures at another resolution.
+                some = split.names[:: len(split.names) // _SIZES_IN_A_FINGERPRINT + 1]
+                digest.update(
+                    split.contents() + repr([_size(split.folder, n) for n in some]).encode()
+                )
         return digest.hexdigest()[:16]
+
+
+def _size(folder: str, name: str) -> int:
+    with suppress(FileNotFoundError):  # It is reported when it is met.
+        return storage.store_for(folder).stat(storage.join(folder, name)).size
+    return 0

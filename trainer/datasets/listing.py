@@ -12,7 +12,7 @@ from trainer.datasets.cache import IndexCache
 from trainer.datasets.workers import in_threads
 from trainer.errors import LayoutError
 from trainer.monitor import Monitor
-from trainer.storage import Entry
+from trainer.storage import Entry, outputs
 
 IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".webp"),
@@ -20,17 +20,8 @@ IMAGE_SUFFIXES = (
 )
 IMAGE_NAME = re.compile(rf"({'|'.join(map(re.escape, IMAGE_SUFFIXES))})\b", re.IGNORECASE)
 _ANNOTATIONS = (
-    ".txt",
-    ".csv",
-    ".tsv",
-    ".json",
-    ".jsonl",
-    ".labels",
-    ".xml",
-    ".md",
-    ".ini",
-    ".sh",
-    ".py",
+    *(".txt", ".csv", ".tsv", ".json", ".jsonl", ".labels", ".xml"),
+    *(".md", ".ini", ".sh", ".py", ".npz"),
 )
 _CLUTTER = {"__macosx", "thumbs.db", "@eadir", "lost+found", "__pycache__", "$recycle.bin"}
 
@@ -59,9 +50,23 @@ def names_images(path: str) -> bool:
     return IMAGE_NAME.search(head) is not None
 
 
-def visible(folder: str) -> list[Entry]:
+def visible(folder: str, unless_ours: bool = False) -> list[Entry]:
     """Lists a folder without hidden files and the clutter that operating systems leave."""
-    return [e for e in storage.store_for(folder).entries(folder) if not is_clutter(e.name)]
+    entries = storage.store_for(folder).entries(folder)
+    if unless_ours and outputs.is_ours(entries):
+        return []
+    return [entry for entry in entries if not is_clutter(entry.name)]
+
+
+def holds_only_our_output(folder: str, depth: int = 3) -> bool:
+    """Whether it is a run folder or the like, or holds nothing but such folders."""
+    if outputs.is_ours(storage.store_for(folder).entries(folder)):
+        return True
+    inside = visible(folder) if depth else []
+    below = (
+        e.is_dir and holds_only_our_output(storage.join(folder, e.name), depth - 1) for e in inside
+    )
+    return bool(inside) and all(below)
 
 
 def files_in(folders: Iterable[str]) -> list[str]:
@@ -93,7 +98,7 @@ def child(entries: Iterable[Entry], *names: str) -> str | None:
 
 def has_images(folder: str, depth: int) -> bool:
     """Whether there is an image in the folder, or up to `depth` folders below it."""
-    entries = visible(folder)
+    entries = visible(folder, unless_ours=True)
     subfolders = (storage.join(folder, entry.name) for entry in entries if entry.is_dir)
     return any(not entry.is_dir and is_image(entry.name) for entry in entries) or (
         depth > 0 and any(has_images(subfolder, depth - 1) for subfolder in subfolders)
@@ -143,7 +148,7 @@ def _walk(root: str, sub: str, above: tuple[str, ...] = ()) -> tuple[list[str], 
     if real in above or f"{os.path.realpath(root)}/".startswith(f"{real.rstrip('/')}/"):
         return [], {}
     files, times = [], {sub: _change_time(root, sub)}
-    for entry in visible(folder):
+    for entry in visible(folder, unless_ours=True):
         if entry.is_dir:
             deeper, deeper_times = _walk(root, f"{sub}/{entry.name}", (*above, real))
             files += deeper

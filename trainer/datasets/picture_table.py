@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import collections
-import hashlib
-import os
 import posixpath
 import unicodedata
 from collections.abc import Collection, Mapping
@@ -21,6 +19,7 @@ from trainer.datasets.labels.listed import SplitRows
 from trainer.datasets.split import FileSplit
 from trainer.datasets.split_names import split_role
 from trainer.errors import LayoutError, abridge, printable
+from trainer.records.pictures import SPLIT_CODES
 from trainer.storage.text import csv_text, path_cell
 
 TITLES = ("path", "label", "split", "group")
@@ -91,16 +90,16 @@ def unify_spellings(table: PictureTable, apart: Collection[str], images: ImageSe
         name = unicodedata.normalize("NFC", name)
         return name if len(name) < 3 or name in apart else name.lower()
 
-    def uses(name: str) -> list[int]:
-        counted = (collections.Counter(split.labels).items() for split in table.values())
-        return [sum(count for one, count in own if name in members(one)) for own in counted]
-
+    uses = [collections.Counter[str]() for _ in table]
+    for own, split in zip(uses, table.values(), strict=True):
+        for label, count in collections.Counter(split.labels).items():
+            own.update(dict.fromkeys(members(label), count))
     spellings = collections.defaultdict(list)
     for name in sorted({label for split in table.values() for label in all_members(split.labels)}):
         spellings[key(name)].append(name)
     replaced: dict[str, str] = {}
     for alike in (names for names in spellings.values() if len(names) > 1):
-        usual = max(alike, key=uses)
+        usual = max(alike, key=lambda name: [own[name] for own in uses])
         replaced |= {name: usual for name in alike if name != usual}
     for split in table.values() if replaced else ():
         split.labels = [renamed(label, replaced) for label in split.labels]
@@ -121,20 +120,11 @@ def divide(images: ImageSet, sides: Mapping[str, np.ndarray]) -> None:
     parts = {name: listed.keep(kept.tolist()) for name, kept in sides.items()}
     images.table = parts | {name: one for name, one in images.table.items() if name not in parts}
     images.splits |= {name: whole.keep(kept) for name, kept in sides.items()}
+    rows = images.identities["train"]
+    for name, kept in sides.items():
+        images.identities[name] = rows[kept]
+        images.identities[name]["split"] = SPLIT_CODES[name]
     images.check_classes()
-
-
-def hold_out_by_name(split: SplitRows, fraction: float) -> tuple[SplitRows, SplitRows]:
-    """Splits by a hash of the file names, as earlier releases did for runs and prepared data."""
-    by_class = collections.defaultdict(list)
-    for name, label in zip(split.names, split.labels, strict=True):
-        by_class[label].append(name)
-    held: set[str] = set()
-    for own in by_class.values():
-        count = min(max(round(len(own) * fraction), 1), len(own) - 1)
-        held.update(sorted(own, key=lambda n: hashlib.sha256(os.fsencode(n)).digest())[:count])
-    is_held = [name in held for name in split.names]
-    return split.keep([not one for one in is_held]), split.keep(is_held)
 
 
 def fill(images: ImageSet, table: PictureTable, class_folders: Collection[str]) -> None:

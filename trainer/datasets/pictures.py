@@ -21,6 +21,7 @@ MAX_PIXELS = 100_000_000
 NEEDS_HEIC = "HEIC needs a decoder; install it with pip install 'resnet-trainer[heic]'"
 AS_STORED = Reading()
 _MAX_JPEG_SIDE = 65_500
+_OUTLIERS = 0.001
 _MARKER_IN_SCAN = re.compile(rb"\xff[^\x00\xd0-\xd7\xff]")
 _TOO_LARGE = f"it has more than {MAX_PIXELS:,} pixels"
 _HEIC_BRANDS = (b"heic", b"heix", b"hevc", b"heim", b"heis", b"mif1", b"msf1")
@@ -40,7 +41,7 @@ def _read_head(file: IO[bytes]) -> bytes:
 
 
 @contextmanager
-def _open_image(content: bytes | IO[bytes]) -> Iterator[Image.Image]:
+def open_image(content: bytes | IO[bytes]) -> Iterator[Image.Image]:
     file = io.BytesIO(content) if isinstance(content, bytes) else content
     head = _read_head(file)
     is_heic = head[4:8] == b"ftyp" and head[8:12] in _HEIC_BRANDS and b"avif" not in head
@@ -91,8 +92,12 @@ class Traits(NamedTuple):
     """The least and the greatest sample, if the picture has more than 8 bits."""
     is_float: bool = False
     needs_heic: bool = False
+    usual_range: tuple[float, float] | None = None
+    """The same as `sample_range`, without the few most extreme samples."""
+    is_flat: bool = False
+    """Whether a loose file is made of a few flat colours, as a mask is."""
     digest: int = 0
-    """The hash of a loose file's content, which identifies it wherever it lies."""
+    """That of a loose file's pixels."""
 
     def changes_with(self, reading: Reading) -> bool:
         """Whether this reading gives other pixels than those that are stored."""
@@ -110,7 +115,7 @@ class Traits(NamedTuple):
 def inspect_picture(file: IO[bytes]) -> Traits:
     """Finds a file's traits. For a JPEG, it reads only the header."""
     try:
-        with _open_image(file) as image:
+        with open_image(file) as image:
             is_jpeg = image.format in ("JPEG", "MPO")
             is_turned = viewer.exif_transpose_method(image) is not None
             traits = Traits(min(image.size), is_jpeg or image.format == "PNG", is_turned)
@@ -120,15 +125,22 @@ def inspect_picture(file: IO[bytes]) -> Traits:
             file.seek(0)
             if not is_jpeg and (samples := viewer.deep_samples(file.read())) is not None:
                 finite = samples[np.isfinite(samples)].astype(np.float64)
-                ends = (finite.min().item(), finite.max().item()) if finite.size else (0, 0)
-                traits = traits._replace(sample_range=ends, is_float=samples.dtype.kind == "f")
+                shares = [0, 1, _OUTLIERS + 2 / samples.size, 1 - _OUTLIERS - 2 / samples.size]
+                low, high, *usual = np.quantile(
+                    finite if finite.size else [0], np.clip(shares, 0, 1), method="nearest"
+                ).tolist()
+                traits = traits._replace(
+                    sample_range=(low, high),
+                    usual_range=(min(usual), max(usual)),
+                    is_float=samples.dtype.kind == "f",
+                )
             return traits
     except BadImage as error:
         return Traits(needs_heic=str(error) == NEEDS_HEIC)
 
 
 def decode(content: bytes, reading: Reading = AS_STORED) -> Image.Image:
-    with _open_image(content):
+    with open_image(content):
         return viewer.shown(content, reading)
 
 
@@ -140,6 +152,14 @@ def converted(content: bytes, reading: Reading) -> bytes:
     else:
         image.save(encoded, "PNG", compress_level=1, transparency=None, icc_profile=None)
     return encoded.getvalue()
+
+
+def converted_if_whole(content: bytes, reading: Reading) -> bytes:
+    """A damaged file stays as it is, and whatever decodes it reports it."""
+    try:
+        return converted(content, reading)
+    except BadImage:
+        return content
 
 
 def as_shown(content: bytes, reading: Reading) -> bytes:
@@ -170,13 +190,13 @@ def _resize(image: Image.Image, size: tuple[int, int]) -> Image.Image:
 
 def picture_size(content: bytes, short_side: int | None = None) -> tuple[int, int]:
     """Returns the width and height after shrinking, reading only the header."""
-    with _open_image(content) as image:
+    with open_image(content) as image:
         return _limit_short_side(image.size, short_side)
 
 
 def decode_shrunk(content: bytes, short_side: int | None) -> tuple[Image.Image, tuple[int, int]]:
     """Returns the pixels to store, and the original's width and height."""
-    with _open_image(content) as image:
+    with open_image(content) as image:
         original = image.size
         return _resize(image, _limit_short_side(original, short_side)), original
 
@@ -188,7 +208,7 @@ def for_shard(
 
     A sound JPEG that needs no shrinking is kept as it is.
     """
-    with _open_image(content) as image:
+    with open_image(content) as image:
         original, size = image.size, _limit_short_side(image.size, short_side)
         if size == original and image.format == "JPEG" and image.mode in ("RGB", "L"):
             if not _is_one_whole_scan(image, content):

@@ -9,7 +9,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from trainer import storage
-from trainer.datasets import pixel_files
+from trainer.datasets import pictures, pixel_files
+from trainer.datasets.viewer import Reading
 from trainer.errors import printable
 
 
@@ -26,6 +27,8 @@ class Item(NamedTuple):
     shape: tuple[int, int] | None = None
     """The height and width, if the bytes are decoded pixels."""
     boxes: Sequence[Sequence[float]] = ()
+    reading: Reading | None = None
+    """How it is converted as it is read, if it is."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,6 +68,8 @@ def read_item(item: Item, records: Records | None = None) -> Sample | Fault:
         return from_pixels(content, item)
     if records:
         return records.parse_record(content, item)
+    if item.reading:
+        content = pictures.converted_if_whole(content, item.reading)
     return Sample(place, posixpath.basename(item.name), content, item.label, item.boxes)
 
 

@@ -4,27 +4,24 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import dataclasses
-import hashlib
-import os
+import itertools
 from collections.abc import Iterable
-from typing import cast
 
-from PIL import Image
+import numpy as np
 
 from trainer import storage
 from trainer.config import Input
 from trainer.datasets import pictures, split_names
 from trainer.datasets.conversion import read_first_samples
 from trainer.datasets.image_set import ImageSet
+from trainer.datasets.samples import Sample, read_item
 from trainer.datasets.source import Request, Source
-from trainer.datasets.split import FileSplit
+from trainer.datasets.split import IndexedSplit
 from trainer.errors import LayoutError, abridge, printable
 from trainer.monitor import counted
+from trainer.records.pictures import NO_ROWS
 
-# At launch, a small split is checked whole, and a large one in part. `verify` reads everything.
-_MAX_FILES_SAMPLED, _MAX_DECODED, _THUMBNAIL = 10_000, 50, 128
-_HEAD_BYTES, _JPEG = 1 << 14, (".jpg", ".jpeg")
+_MAX_DECODED, _THUMBNAIL = 50, 128
 _NEARLY_ALL, _FEWEST_FLAT = 0.9, 8
 _RARE_SHARE = 0.03
 
@@ -33,9 +30,9 @@ def check_labels(images: ImageSet, source: Source, request: Request) -> None:
     """Reports class names and counts that suggest that the layout was misread."""
     classes = images.outputs
     if source.test_split and "validation" in images.splits and not request.scores_test:
-        images.notes.append(
+        images.add_caveat(
             f"There is no validation split, so the labelled test split ({source.test_split}) "
-            "serves for validation. Choosing a checkpoint by its score makes that score too high."
+            "serves for validation. Choosing a checkpoint by its score makes that score too high"
         )
     like_splits = [name for name in classes if split_names.split_role(name) and name != "dev"]
     # A model that knows the class by name can be scored on it alone.
@@ -68,106 +65,62 @@ def check_labels(images: ImageSet, source: Source, request: Request) -> None:
         )
 
 
-@dataclasses.dataclass
-class Survey:
-    """Collects evidence of duplicate and blank pictures from the images' bytes."""
+def check_pictures(images: ImageSet, request: Request) -> None:
+    """Reports a set of one flat colour, and pictures that are in two classes.
 
-    places: dict[str, dict[bytes, dict[int, str]]] = dataclasses.field(default_factory=dict)
-    """The image names, by split, then by the digest of their bytes, then by label."""
-    seen: int = 0
-    colours: list[tuple[int, ...] | None] = dataclasses.field(default_factory=list)
-    """For each decoded image, its colour if it has only one, or else None."""
-
-    def add(self, split: str, name: str, label: int, head: bytes, size: int) -> None:
-        """Records an image. Two images with the same size and first bytes count as the same."""
-        digest = hashlib.blake2b(b"%d" % size + head, digest_size=10).digest()
-        self.places.setdefault(split, {}).setdefault(digest, {}).setdefault(label, name)
-        self.seen += 1
-
-    def add_colour(self, picture: Image.Image) -> None:
-        only = picture.getcolors(1)
-        self.colours.append(cast(tuple[int, ...], only[0][1]) if only else None)
-
-    def merge(self, other: Survey) -> None:
-        for split, places in other.places.items():
-            own = self.places.setdefault(split, {})
-            own |= {digest: names | own.get(digest, {}) for digest, names in places.items()}
-        self.seen += other.seen
-        self.colours += other.colours
-
-    def report(self, images: ImageSet, request: Request) -> None:
-        """Adds notes and problems about duplicate and blank pictures to `images`."""
-        whole = self.seen == sum(split.images for split in images.splits.values())
-        some = "" if whole else "At least "
-        train, validation = (self.places.get(split, {}) for split in ("train", "validation"))
-        if both := [min(names.values()) for digest, names in validation.items() if digest in train]:
-            stay = request.keeps_earlier_splits or images.is_official_imagenet
-            effect = "which makes the score too high" if stay else "which a run leaves out"
-            images.notes.append(
-                f"{some}{len(both):,} validation images are also in training, as links or copies, "
-                f"{effect}: {abridge(both, 3)}."
-            )
-        if request.earlier_classes:
-            return
-        [(colour, count)] = collections.Counter(self.colours or [None]).most_common(1)
-        if colour and count >= max(_NEARLY_ALL * len(self.colours), _FEWEST_FLAT):
-            images.problems.append(
-                f"Nearly all the pictures in {images.root} decode to one flat colour, {colour}, so "
-                "nothing can be learnt from them. Open one in a viewer, and check "
-                "Input.transparency and Input.sample_range."
-            )
-        every = (train.get(d, {}) | validation.get(d, {}) for d in train | validation)
-        twice = [
-            " and ".join(f"{name} ({images.classes[label]})" for label, name in names.items())
-            for names in every
-            if len(names) > 1
-        ]
-        if twice:
-            is_rare = len(twice) <= max(_RARE_SHARE * self.seen, 1) or images.is_imagenet
-            (images.notes if is_rare else images.problems).append(
-                f"More than one class has the same picture, {counted(len(twice), 'time')}: "
-                f"{abridge(twice, 3)}. "
-                "Keep each in one class, or leave them out with Input.ignore_files."
-            )
-
-
-def inspect_samples(images: ImageSet, request: Request) -> Survey:
-    """Surveys a sample of the images.
-
-    It skips buckets, to fetch nothing, and prepared data, which `prepare` has surveyed.
+    `prepare` has checked prepared data.
     """
-    survey, reading = Survey(), images.reading(request.options)
-    for name, split in images.splits.items():
-        if storage.is_remote(split.folder) or images.manifest:
-            continue
-        if isinstance(split, FileSplit):
-            spread = _add_files(survey, name, split)
-            contents: Iterable[bytes] = map(storage.read_bytes, spread)
+    if images.manifest or images.is_settled:
+        return
+    if colour := _flat_colour(images, request):
+        images.problems.append(
+            f"Nearly all the pictures in {images.root} decode to one flat colour, {colour}, so "
+            "nothing can be learnt from them. Open one in a viewer, and check "
+            "Input.transparency and Input.sample_range."
+        )
+    places = collections.defaultdict[int, dict[int, str]](dict)
+    known = {name: rows for name, rows in images.identities.items() if name in images.splits}
+    digests, counts = np.unique(
+        np.concatenate([NO_ROWS, *known.values()])["pixels"], return_counts=True
+    )
+    for name, rows in known.items():
+        split = images.splits[name]
+        for n in np.flatnonzero(np.isin(rows["pixels"], digests[(counts > 1) & (digests > 0)])):
+            place = split.names[n] if split.loose_files else f"{name} image {n + 1}"
+            places[rows["pixels"][n]].setdefault(rows["label"][n], place)
+    twice = sorted(
+        " and ".join(f"{place} ({images.classes[label]})" for label, place in own.items())
+        for own in places.values()
+        if len(own) > 1
+    )
+    if twice:
+        is_rare = len(twice) <= max(_RARE_SHARE * counts.sum(), 1) or images.is_imagenet
+        (images.notes if is_rare else images.problems).append(
+            f"More than one class has the same picture, {counted(len(twice), 'time')}: "
+            f"{abridge(twice, 3)}. Keep each in one class, or leave them out with "
+            "Input.ignore_files."
+        )
+
+
+def _flat_colour(images: ImageSet, request: Request) -> object:
+    """Decodes a few pictures from all over the local splits."""
+    reading = images.reading(request.options)._replace(shrink_to=_THUMBNAIL)
+    colours: list[object] = []
+    for split in (one for one in images.splits.values() if not storage.is_remote(one.folder)):
+        if isinstance(split, IndexedSplit):
+            spread = range(0, split.images, split.images // _MAX_DECODED + 1)
+            found: Iterable[object] = map(read_item, split.items_at(spread))
         else:
-            found = list(read_first_samples(split))
-            for one in found:
-                survey.add(name, one.file_name, one.label, one.content, len(one.content))
-            contents = [one.content for one in found[:: len(found) // _MAX_DECODED + 1]]
-        for content in contents:
+            found = itertools.islice(read_first_samples(split), _MAX_DECODED)
+        for sample in (one for one in found if isinstance(one, Sample)):
             # Once enough of them have more than one colour, the rest need not be decoded.
-            if survey.colours.count(None) > (1 - _NEARLY_ALL) * 2 * _MAX_DECODED:
-                break
+            if colours.count(None) > (1 - _NEARLY_ALL) * 2 * _MAX_DECODED:
+                return None
             with contextlib.suppress(pictures.BadImage):  # Training reports it when it reads it.
-                survey.add_colour(pictures.decode(content, reading._replace(shrink_to=_THUMBNAIL)))
-    return survey
-
-
-def _add_files(survey: Survey, split_name: str, split: FileSplit) -> list[str]:
-    """Adds loose files to the survey, and returns a few paths from all over the split."""
-    stride, paths = split.images // _MAX_FILES_SAMPLED + 1, []
-    for item in split.items_at(range(0, split.images, stride if stride == 1 else 5 * stride)):
-        if os.path.isfile(item.path) and os.access(item.path, os.R_OK):
-            with open(item.path, "rb") as file:
-                # Pictures without compression often begin alike.
-                head = file.read(_HEAD_BYTES if item.name.lower().endswith(_JPEG) else -1)
-            survey.add(split_name, item.name, item.label, head, os.path.getsize(item.path))
-            paths.append(item.path)
-    return paths[:: len(paths) // _MAX_DECODED + 1]
+                only = pictures.decode(sample.content, reading).getcolors(1)
+                colours.append(only[0][1] if only else None)
+    [(colour, count)] = collections.Counter(colours or [None]).most_common(1)
+    return colour if count >= max(_NEARLY_ALL * len(colours), _FEWEST_FLAT) else None
 
 
 def most_damaged(images: int, options: Input) -> float:

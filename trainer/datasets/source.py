@@ -7,8 +7,10 @@ import dataclasses
 import fnmatch
 import posixpath
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import ClassVar, Self
+
+import numpy as np
 
 from trainer import storage
 from trainer.config import Input
@@ -17,7 +19,7 @@ from trainer.datasets.cache import IndexCache
 from trainer.datasets.image_set import ImageSet
 from trainer.errors import LayoutError, UsageError, abridge
 from trainer.monitor import Monitor
-from trainer.records.digests import PictureRecord
+from trainer.records.pictures import NO_ROWS
 from trainer.storage import Entry
 
 SPLITS = ("train", "validation")
@@ -37,14 +39,12 @@ class Request:
     """Whether to ignore the records' class names, for a run that knows its classes by number."""
     scores_test: bool = False
     """Whether the test split takes the place of validation."""
-    may_shrink: bool = False
-    """Whether huge photographs are to be read often enough to be worth shrinking."""
-    earlier_classes: tuple[str, ...] = ()
-    """The classes of a run from before `READING_VERSION`, whose data is read by the old rules."""
-    keeps_earlier_splits: bool = False
-    """Whether to hold out by file name and keep duplicates, as earlier releases did."""
-    earlier_pictures: PictureRecord | None = None
-    """The pictures that the weights have trained on or held out, which stay in their splits."""
+    reads_often: bool = False
+    """Whether the pictures are read often enough to be worth converting and shrinking once."""
+    earlier: np.ndarray = dataclasses.field(default_factory=lambda: NO_ROWS)
+    """The rows of the pictures that the weights have trained on or held out, which stay so."""
+    index: Callable[[Source, Request], ImageSet] | None = None
+    """It takes the place of the source's own `index`, for a run whose table decides."""
 
 
 class Source(abc.ABC):

@@ -15,7 +15,9 @@ from typing import Any, Self
 import numpy as np
 
 from trainer import storage
+from trainer.datasets.pictures import AS_STORED
 from trainer.datasets.samples import Fault, Item, Part, Records
+from trainer.datasets.viewer import Reading
 from trainer.datasets.workers import in_parallel
 from trainer.errors import UsageError
 from trainer.monitor import Monitor
@@ -56,6 +58,10 @@ class Split(abc.ABC):
     @property
     @abc.abstractmethod
     def images(self) -> int: ...
+
+    @property
+    def paths(self) -> list[str]:
+        return [storage.join(self.folder, name) for name in self.names]
 
     @abc.abstractmethod
     def contents(self) -> bytes:
@@ -153,10 +159,6 @@ class ShardedSplit(Split):
         return sum(self.counts)
 
     @property
-    def paths(self) -> list[str]:
-        return [storage.join(self.folder, name) for name in self.names]
-
-    @property
     def needs_unpacking(self) -> bool:
         return True
 
@@ -226,20 +228,29 @@ class FileSplit(IndexedSplit):
     folder: str
     names: list[str]
     labels: np.ndarray
-    copies: Mapping[str, str] = dataclasses.field(default_factory=dict)
-    """The converted file that is read in place of an original, by the original's name."""
+    copies: Mapping[str, str | None] = dataclasses.field(default_factory=dict)
+    """The pictures that need converting, each with its copy, or None if it has none."""
+    reading: Reading = AS_STORED
     loose_files = True
 
     def keep(self, kept: np.ndarray) -> FileSplit:
-        names = list(itertools.compress(self.names, kept.tolist()))
+        """`kept` may also be the numbers of the images, in a new order."""
+        names = [self.names[number] for number in np.arange(self.images)[kept].tolist()]
         return dataclasses.replace(self, names=names, labels=self.labels[kept])
 
     def path_to_read(self, name: str) -> str:
         return self.copies.get(name) or storage.join(self.folder, name)
 
+    def reading_of(self, name: str) -> Reading | None:
+        """How to convert a picture as it is read, if it needs that."""
+        return self.reading if self.copies.get(name, name) is None else None
+
     def items_at(self, indices: Sequence[int]) -> list[Item]:
         named = ((self.names[index], int(self.labels[index])) for index in indices)
-        return [Item(self.path_to_read(name), 0, -1, name, label) for name, label in named]
+        return [
+            Item(self.path_to_read(name), 0, -1, name, label, reading=self.reading_of(name))
+            for name, label in named
+        ]
 
     def contents(self) -> bytes:
         return os.fsencode("\0".join(self.names)) + self.labels.tobytes()

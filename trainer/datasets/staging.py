@@ -13,7 +13,7 @@ from typing import cast
 
 from trainer import storage
 from trainer.config import Input
-from trainer.datasets.cache import cache_folder
+from trainer.datasets.cache import cache_folder, private_folder
 from trainer.datasets.source import Request
 from trainer.datasets.workers import in_threads
 from trainer.errors import UsageError
@@ -31,6 +31,7 @@ def stage(url: str, request: Request, is_needed: Callable[[str], bool] = lambda 
     root = staging_root(request.options)
     home = Path(root, hashlib.sha256(url.encode()).hexdigest()[:16])
     storage.check_writable(str(home / ".lock"))
+    private_folder(str(home))
     # The copy keeps the last parts of the name, by which Kaggle's layout is recognised.
     key = url.partition("://")[2]
     folder, store = home / key, cast(Bucket, storage.store_for(url))

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-import io
 import itertools
 import math
+from collections.abc import Callable
 from typing import Any
 
 from PIL import Image, ImageOps
 
 from trainer import storage
 from trainer.config import Input
-from trainer.datasets import contact_sheet, picture_table, pictures, samples, sanity
+from trainer.datasets import contact_sheet, picture_table, pictures, samples
 from trainer.datasets.discovery import discover, index_and_check
 from trainer.datasets.image_set import ImageSet
 from trainer.datasets.labels.classes import IMAGENET_IMAGES, imagenet_names
@@ -24,6 +24,7 @@ from trainer.datasets.viewer import Reading
 from trainer.datasets.workers import in_parallel
 from trainer.errors import UsageError
 from trainer.monitor import Monitor
+from trainer.storage import outputs
 
 _PICTURES_PER_SPLIT = 24
 
@@ -33,12 +34,16 @@ class _Findings:
     labels: list[int] = dataclasses.field(default_factory=list)
     faults: list[str] = dataclasses.field(default_factory=list)
     pictures: list[tuple[Image.Image, int]] = dataclasses.field(default_factory=list)
-    survey: sanity.Survey = dataclasses.field(default_factory=sanity.Survey)
 
 
 def verify(
-    options: Input, monitor: Monitor, sheet_path: str | None = None, list_path: str | None = None
+    options: Input,
+    monitor: Monitor,
+    sheet_path: str | None = None,
+    list_path: str | None = None,
+    as_for_a_run: Callable[[Request], Request] = lambda request: request,
 ) -> dict[str, Any]:
+    """`as_for_a_run` adds to the request what a run or its weights know of the pictures."""
     result: dict[str, Any] = {
         "form": None,
         "classes": [],
@@ -50,12 +55,12 @@ def verify(
     }
     try:
         if sheet_path:
-            storage.check_writable(sheet_path)
+            outputs.check_replaceable(sheet_path, outputs.PICTURE)
         if list_path:
             _check_list_path(list_path := storage.absolute(list_path), options)
-        source = discover(options.data_dir, options)
-        request = Request(options, monitor=monitor, unsplit_as="validation")
-        images = index_and_check(source, request, look=False)
+        request = as_for_a_run(Request(options, monitor=monitor, unsplit_as="validation"))
+        source = discover(options.data_dir, request.options)
+        images = index_and_check(source, request)
         if list_path and not images.table:
             raise UsageError(
                 f"--list is for loose files, and {images.root} has {images.form}. Leave it out."
@@ -72,9 +77,9 @@ def verify(
             "per_class": dict(sorted(per_name.items())),
         }
     reading = pictures.AS_STORED if images.is_converted else images.reading(options)
-    per_class, sheets, survey = {}, [], sanity.Survey()
+    per_class, sheets = {}, []
     for name in filter(images.splits.__contains__, SPLITS):
-        scan, shown = _read_split(images, name, reading, bool(sheet_path), monitor, survey)
+        scan, shown = _read_split(images, name, reading, bool(sheet_path), monitor)
         per_class[name] = [
             scan.per_label.get(str(label), 0) for label in range(len(images.classes))
         ]
@@ -89,7 +94,6 @@ def verify(
         if shown:
             sheets.append(contact_sheet.draw(shown, name))
     images.check_classes(per_class)
-    survey.report(images, request)
     counts = {name: result["splits"][name]["images"] for name in SPLITS}
     try:
         # Validation alone serves `evaluate`, so that is no problem.
@@ -122,15 +126,12 @@ def _read_split(
     reading: Reading,
     with_pictures: bool,
     monitor: Monitor,
-    survey: sanity.Survey,
 ) -> tuple[Scan, list[tuple[Image.Image, str]]]:
     split = images.splits[name]
     stride = math.ceil(split.images / _PICTURES_PER_SPLIT) if with_pictures else 0
     parts, sizes = itertools.tee(split.parts())
     starts = itertools.accumulate((part.images for part in sizes), initial=0)
-    tasks = (
-        (name, part, start, stride, reading) for part, start in zip(parts, starts, strict=False)
-    )
+    tasks = ((part, start, stride, reading) for part, start in zip(parts, starts, strict=False))
 
     scan, per_label, shown = Scan(), collections.Counter[int](), []
     with monitor.task(f"Reading {name}", split.images) as update:
@@ -140,15 +141,14 @@ def _read_split(
             scan.repeats += sum(a == b for a, b in itertools.pairwise(found.labels))
             scan.variety.append([len(found.labels), len(set(found.labels))])
             scan.damage += found.faults
-            survey.merge(found.survey)
             shown += [(picture, images.classes[label]) for picture, label in found.pictures]
             update(per_label.total(), "")
     scan.per_label = {str(label): count for label, count in per_label.items()}
     return scan, shown
 
 
-def _read_part(task: tuple[str, samples.Part, int, int, Reading]) -> _Findings:
-    split, part, start, stride, reading = task
+def _read_part(task: tuple[samples.Part, int, int, Reading]) -> _Findings:
+    part, start, stride, reading = task
     found = _Findings()
     for index, sample in enumerate(part.samples(), start):
         if isinstance(sample, samples.Fault):
@@ -160,8 +160,6 @@ def _read_part(task: tuple[str, samples.Part, int, int, Reading]) -> _Findings:
         except pictures.BadImage as error:
             found.faults.append(str(samples.unreadable(sample.place, error)))
             continue
-        found.survey.add(split, sample.file_name, sample.label, sample.content, len(sample.content))
-        found.survey.add_colour(picture)
         if stride and index % stride == 0:
             found.pictures.append((ImageOps.fit(picture, (128, 128)), sample.label))
     return found
@@ -189,6 +187,4 @@ def _save(sheets: list[Image.Image], path: str) -> None:
     page = Image.new("RGB", (sheets[0].width, sum(sheet.height for sheet in sheets)))
     for sheet, top in zip(sheets, [0, sheets[0].height], strict=False):
         page.paste(sheet, (0, top))
-    content = io.BytesIO()
-    page.save(content, "JPEG" if path.lower().endswith((".jpg", ".jpeg")) else "PNG")
-    storage.store_for(path).write(path, content.getvalue())
+    outputs.write_picture(path, page)

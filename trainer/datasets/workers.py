@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import itertools
 import multiprocessing
 import os
 import signal
@@ -24,6 +25,7 @@ Result = TypeVar("Result")
 _IMAGES_WORTH_A_PROCESS = 500
 _REMOTE_THREADS = 32
 _READER_THREADS = 16
+_TASKS_IN_A_BATCH = 16
 
 
 def in_threads(
@@ -69,6 +71,28 @@ def in_parallel(
             yield waiting.popleft().result()
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def in_batches(
+    monitor: Monitor,
+    title: str,
+    work: Callable[[Task], Result],
+    tasks: Sequence[Task],
+    remote: bool,
+    effort: int,
+) -> Iterator[Result]:
+    """Maps many small tasks, each as long as reading `effort` images, and shows progress."""
+    starts = range(0, len(tasks), _TASKS_IN_A_BATCH)
+    batches = ((work, tasks[start : start + _TASKS_IN_A_BATCH]) for start in starts)
+    with monitor.task(title, len(tasks)) as update:
+        results = in_parallel(_map_batch, batches, len(tasks) * effort, remote)
+        for done, result in enumerate(itertools.chain.from_iterable(results), 1):
+            update(done, "")
+            yield result
+
+
+def _map_batch(batch: tuple[Callable, Sequence]) -> list:
+    return list(map(*batch))
 
 
 @contextlib.contextmanager

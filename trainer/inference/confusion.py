@@ -16,6 +16,7 @@ from trainer.datasets.labels.classes import readable_name
 from trainer.errors import printable
 from trainer.inference import score_files
 from trainer.inference.score_files import Prediction
+from trainer.storage import outputs
 
 _MOST_IN_A_MATRIX, _MOST_NAMED, _MOST_COUNTED, _MOST_BARS, _LONGEST_NAME = 2000, 60, 25, 40, 24
 
@@ -43,7 +44,7 @@ def write(path: str, predictions: Sequence[Prediction], classes: list[str]) -> N
             titles, figure = score_files.OF_PAIRS, _commonest_mistakes(pairs, classes)
         score_files.write_table(path, titles, rows)
         figure.savefig(content := io.BytesIO(), format="png")
-    score_files.write_picture(score_files.picture_beside(path), Image.open(content))
+    outputs.write_picture(score_files.picture_beside(path), Image.open(content))
 
 
 def _shown(name: str) -> str:

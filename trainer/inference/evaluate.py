@@ -19,8 +19,8 @@ from trainer.monitor import Monitor
 from trainer.planning.memory import largest_micro_batch
 from trainer.planning.plan import BatchLayout, evaluation_label
 from trainer.records.run import MULTI_LABEL_MEASURES, RunFolder, Scores
-from trainer.runs import migrations
 from trainer.runs.checkpoints import weights_sha256
+from trainer.runs.known_pictures import KnownPictures
 from trainer.runs.trained_model import TrainedModel, locate
 from trainer.runtime.worker import Worker, start_worker
 from trainer.training.job import name_read_faults, open_data
@@ -79,12 +79,8 @@ def open_validation(trained: TrainedModel, monitor: Monitor) -> ImageSet:
         numbers_only=isinstance(folder, RunFolder) and are_numbers(trained.classes),
         scores_test=config.run.eval_split == "test",
     )
-    # With the training images scored too, the record is needed only to find what was held out.
-    needs_record = config.input.holdout_fraction or not config.run.score_training_images
-    if isinstance(folder, RunFolder) and needs_record:
-        pictures = migrations.picture_record(folder, request)
-        request = dataclasses.replace(request, earlier_pictures=pictures)
-    images = migrations.scored_as_before(open_data(config.runtime), request, trained.own_data)
+    known = KnownPictures.for_scoring(trained, request)
+    images = known.open(open_data(config.runtime), request)
     if images.multi_label and not config.input.multi_label:
         raise UsageError(
             f"{images.root} has several labels to a picture, and the model gives one. Score it on "
@@ -148,6 +144,7 @@ def _score(
         "plain_mean_average_precision": plain.mean_average_precision if plain else None,
         "classes": len(outputs or trained.classes),
         "trained_images_left_out": images.trained_images,
+        "caveats": images.caveats,
         "notes": images.notes + [_WITH_TRAINED] * config.run.score_training_images,
         "files": score_files.destinations(config),
     }

@@ -19,6 +19,7 @@ from trainer.monitor import Monitor
 from trainer.planning.plan import evaluation_label
 from trainer.runs import trained_model
 from trainer.runtime import process
+from trainer.storage import outputs
 
 FORMATS = ("savedmodel", "keras", "onnx", "tflite", "safetensors")
 _GRAPH = "saved_model.pb"
@@ -75,6 +76,7 @@ def export(
             (preprocess.FILE_NAME, preprocess.script(trained.config.input)),
         ):
             Path(scratch, name).write_bytes(text.encode(errors="surrogateescape"))
+        outputs.mark_folder(scratch)
         # The graph comes last, so that half an export cannot be loaded.
         files = [path for path in Path(scratch).rglob("*") if path.is_file()]
         for path in sorted(files, key=lambda path: path.name == _GRAPH):

@@ -23,6 +23,7 @@ from trainer.config import Input
 from trainer.datasets import pictures
 from trainer.datasets.labels.classes import fold_case, readable_name
 from trainer.errors import UsageError
+from trainer.storage import outputs
 
 _CELLS = 8
 """The picture is a grid of so many cells a side. Each in turn is covered with its neighbours."""
@@ -52,6 +53,8 @@ class HeatMaps:
         """Returns the path of each class's map."""
         content = storage.read_bytes(storage.absolute(file))
         picture = pictures.decode(content, pictures.resolve_reading(options)).convert("RGB")
+        if not self._taken:
+            outputs.mark_folder(self.folder)
         paths = {name: self._new_path(file, name) for name in classes}
         for path, grid in zip(paths.values(), grids, strict=True):
             _draw(picture, grid, options).save(drawn := io.BytesIO(), "PNG")

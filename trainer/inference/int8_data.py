@@ -18,7 +18,7 @@ from trainer.inference.evaluate import open_validation
 from trainer.inference.predict import images_at
 from trainer.monitor import Monitor
 from trainer.records.run import RunDescription, RunFolder
-from trainer.runs import migrations
+from trainer.runs.known_pictures import KnownPictures
 from trainer.runs.trained_model import TrainedModel, locate
 from trainer.training.job import open_data
 
@@ -65,16 +65,13 @@ def _scored(trained: TrainedModel, monitor: Monitor) -> ImageSet:
 
 
 def _from_labelled(trained: TrainedModel, monitor: Monitor) -> Int8Data:
-    config, folder, scored = trained.config, trained.source, _scored(trained, monitor)
+    config, scored = trained.config, _scored(trained, monitor)
     options = config.input
     has_both = options.holdout_fraction or len(discover(options.data_dir, options).split_names) > 1
     if not has_both:
         return Int8Data(scored.splits["validation"], "validation", scored)
     request = Request(options, monitor=monitor)
-    if isinstance(folder, RunFolder):
-        pictures = migrations.picture_record(folder, request)
-        request = dataclasses.replace(request, earlier_pictures=pictures)
-    images = migrations.opened_as_before(open_data(config.runtime), request, trained.own_data)
+    images = KnownPictures.for_scoring(trained, request).open(open_data(config.runtime), request)
     return Int8Data(images.splits["train"], "training", scored)
 
 

@@ -13,11 +13,11 @@ from trainer.config import Input
 from trainer.datasets import contact_sheet
 from trainer.datasets.labels.classes import readable_name
 from trainer.datasets.split import Split
-from trainer.inference import score_files
 from trainer.inference.score_files import Prediction
 from trainer.monitor import counted
 from trainer.pipeline.readers import create_reader
 from trainer.pipeline.transforms import evaluation_crop
+from trainer.storage import outputs
 
 _SHOWN = 32
 
@@ -60,4 +60,4 @@ def _draw(
             file = files[number].rpartition("/")[2]
             tiles.append((Image.fromarray(cropped(item).numpy()), [*lines, file]))
     title = f"{counted(count, 'mistake')}, the most confident first, as the network saw them"
-    score_files.write_picture(path, contact_sheet.captioned(tiles, title))
+    outputs.write_picture(path, contact_sheet.captioned(tiles, title))

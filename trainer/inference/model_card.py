@@ -24,7 +24,6 @@ from trainer.version import VERSION
 
 CARD, CLASSES = "README.md", "classes.csv"
 _CLASSES_LISTED = 20
-_OF_A_SCORE = re.compile(r"\bscore\b|validation images|groups")
 _OF_AN_ENHANCED_SCORE = {"Recipe.ema_decay", "Input.eval_image_size", "Input.eval_flip"}
 _USES = {
     "savedmodel": "`serving_default` takes image files; `pixels` gives `logits` and `embeddings`",
@@ -210,14 +209,10 @@ def _training(trained: TrainedModel, folder: RunFolder, progress: Progress) -> d
         if total.dollars is None
         else f"It cost {format_dollars(total.dollars)}."
     )
-    # The examples after a colon are the names of the user's files, which stay with the user.
-    about_data = (
-        n.partition(": ")[0].rstrip(".") for n in saved.data.notes if _OF_A_SCORE.search(n)
-    )
     took = f"The run took {format_duration(total.billed_seconds)} (h:mm:ss) on {devices}."
     return {
         "Recipe": recipe,
-        "Scores": " ".join([_scores(trained, progress), *(f"{_text(n)}." for n in about_data)]),
+        "Scores": " ".join([_scores(trained, progress), *map(_text, saved.data.caveats)]),
         "Cost": f"{took} {price}",
     }
 

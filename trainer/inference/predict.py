@@ -20,6 +20,8 @@ from trainer.monitor import Monitor
 from trainer.planning.plan import evaluation_label
 from trainer.runs import trained_model
 from trainer.runtime import machine, process
+from trainer.storage import outputs
+from trainer.version import VERSION
 
 _BATCH = 32
 
@@ -35,7 +37,7 @@ def predict(config: Config, paths: Sequence[str], top: int, monitor: Monitor) ->
                 "--embeddings writes NumPy's format. Give it a name that ends in .npz."
             )
         embeddings_file = storage.absolute(embeddings_file)
-        storage.check_replaceable(embeddings_file, b"embeddings.npy")
+        outputs.check_replaceable(embeddings_file, outputs.EMBEDDINGS)
     csv_file = config.run.csv_file and prediction_table.checked_path(config.run.csv_file)
     maps = heat_maps.HeatMaps(folder, files) if (folder := config.run.heat_maps_dir) else None
     process.leave_tpu_chips_alone()  # A run may be training on them.
@@ -53,12 +55,13 @@ def predict(config: Config, paths: Sequence[str], top: int, monitor: Monitor) ->
         gpus_or_cpu(config.runtime)  # Says why, if there is none.
     else:
         hide_gpus()
-    predictions, problems, embeddings, table = [], [], [], []
+    predictions, problems, embeddings = [], [], []
     options, classes = trained.config.input, trained.classes
     batch = 1 if maps else _BATCH  # A map takes seconds, and the progress should show each.
     with (
         tf.device("GPU:0" if on_gpu else "CPU:0"),
         monitor.task("Predicting", len(files)) as update,
+        prediction_table.opened(csv_file, classes, top, options.multi_label) as write_row,
     ):
         classifier = Classifier(trained)
         for start in range(0, len(files), batch):
@@ -68,26 +71,23 @@ def predict(config: Config, paths: Sequence[str], top: int, monitor: Monitor) ->
             readable = [(file, one) for file, one in read if not isinstance(one, Fault)]
             if not readable:
                 continue
-            outputs = classifier.from_pixels(np.array([one for _, one in readable], np.float32))
-            logits = outputs["logits"] if classes else tf.zeros([len(readable), 0])
+            computed = classifier.from_pixels(np.array([one for _, one in readable], np.float32))
+            logits = computed["logits"] if classes else tf.zeros([len(readable), 0])
             probabilities = classifier.probabilities(logits).numpy()
-            embeddings += [outputs["embeddings"].numpy()] if embeddings_file else []
+            embeddings += [computed["embeddings"].numpy()] if embeddings_file else []
             for (file, pixels), row in zip(readable, probabilities, strict=True):
                 prediction = _prediction(file, row, classes, top, options.multi_label)
                 predictions.append(prediction)
-                table += [row] if csv_file and options.multi_label else []
+                write_row(prediction, row)
                 if maps:
                     shown = prediction.get("labels") or [prediction["top"][0]["class"]]
                     places = [classes.index(name) for name in shown]
                     grids = heat_maps.occlusion(classifier.logits, pixels, places, options)
                     prediction["heat_maps"] = maps.write(file, shown, grids, options)
-    if csv_file and options.multi_label:
-        prediction_table.write_labels(csv_file, predictions, table, classes)
-    elif csv_file:
-        prediction_table.write_classes(csv_file, predictions, min(top, len(classes)))
     if embeddings_file and embeddings:
         named = np.array([prediction["file"] for prediction in predictions])
-        np.savez(archive := io.BytesIO(), embeddings=np.concatenate(embeddings), files=named)
+        archive, vectors = io.BytesIO(), np.concatenate(embeddings)
+        np.savez(archive, written_by_resnet_trainer=VERSION, embeddings=vectors, files=named)
         storage.store_for(embeddings_file).write(embeddings_file, archive.getvalue())
     return {
         "predictions": predictions,

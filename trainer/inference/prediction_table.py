@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,10 +11,9 @@ import numpy as np
 from trainer import storage
 from trainer.datasets.labels.label_sets import LabelSet
 from trainer.errors import UsageError
-from trainer.inference.score_files import probability_titles, write_table
+from trainer.inference.score_files import probability_titles
+from trainer.storage import outputs
 from trainer.storage.text import path_cell
-
-Predictions = Sequence[Mapping[str, Any]]
 
 
 def checked_path(path: str) -> str:
@@ -21,25 +21,36 @@ def checked_path(path: str) -> str:
     if not path.lower().endswith(".csv"):
         raise UsageError("--csv writes a table. Give it a name that ends in .csv.")
     path = storage.absolute(path)
-    storage.check_replaceable(path, b"file,predicted,")
+    outputs.check_replaceable(path, outputs.PREDICT_TABLE)
     return path
 
 
-def write_classes(path: str, predictions: Predictions, top: int) -> None:
-    places = ["", *(f"_{place}" for place in range(2, top + 1))]
-    titles = [title + place for place in places for title in ("predicted", "name", "probability")]
-    rows = [[path_cell(prediction["file"])] for prediction in predictions]
-    for row, prediction in zip(rows, predictions, strict=True):
-        for guess in prediction["top"]:
-            row += [guess["class"], guess["name"], round(guess["probability"], 6)]
-    write_table(path, ["file", *titles], rows)
-
-
-def write_labels(
-    path: str, predictions: Predictions, probabilities: Sequence[np.ndarray], names: list[str]
-) -> None:
-    rows = [
-        [path_cell(one["file"]), LabelSet.of(one["labels"]), *row.astype(float).round(6).tolist()]
-        for one, row in zip(predictions, probabilities, strict=True)
+@contextlib.contextmanager
+def opened(
+    path: str | None, classes: list[str], top: int, several: bool
+) -> Iterator[Callable[[Mapping[str, Any], np.ndarray], None]]:
+    """Yields a function that writes a prediction, given all its probabilities."""
+    if path is None:
+        yield lambda prediction, probabilities: None
+        return
+    places = ["", *(f"_{place}" for place in range(2, min(top, len(classes)) + 1))]
+    of_classes = [
+        title + place for place in places for title in ("predicted", "name", "probability")
     ]
-    write_table(path, ["file", "predicted", *probability_titles(names)], rows)
+    titles = ["predicted", *probability_titles(classes)] if several else of_classes
+
+    def write(prediction: Mapping[str, Any], probabilities: np.ndarray) -> None:
+        if several:
+            cells = [
+                LabelSet.of(prediction["labels"]),
+                *probabilities.astype(float).round(6).tolist(),
+            ]
+        else:
+            guesses = (
+                (g["class"], g["name"], round(g["probability"], 6)) for g in prediction["top"]
+            )
+            cells = [cell for guess in guesses for cell in guess]
+        write_row([path_cell(prediction["file"]), *cells])
+
+    with outputs.table(path, ["file", *titles]) as write_row:
+        yield write

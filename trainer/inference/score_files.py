@@ -3,30 +3,26 @@
 from __future__ import annotations
 
 import collections
-import io
 import itertools
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from PIL import Image, PngImagePlugin
 from scipy.special import expit
 
-from trainer import storage
 from trainer.config import Config
 from trainer.datasets.labels.classes import readable_name
 from trainer.datasets.labels.label_sets import LabelSet
 from trainer.datasets.split import Split
 from trainer.errors import UsageError
 from trainer.records.run import LabelScores
-from trainer.storage.text import csv_text, path_cell
+from trainer.storage import outputs
+from trainer.storage.text import path_cell
 
 _OF_CLASSES = ["class", "name", "images", "top_1", "top_5", "precision", "f1"]
 CONFUSION_CORNER = "label \\ predicted"
 OF_PAIRS = ["label", "predicted", "images"]
-PICTURE_MARK = "resnet-trainer evaluate"
-"""This stands in a PNG's header, and tells an earlier picture of ours from a photograph."""
 _OF_IMAGES = ["file", "label", "predicted", "name", "probability", "top_logit", "rank_of_label"]
 _OF_LABELS = ["class", "name", "images", "average_precision", "precision", "recall", "f1"]
 _OF_LABELLED_IMAGES = ["file", "labels", "predicted"]
@@ -52,18 +48,14 @@ def destinations(config: Config) -> list[str]:
 
 
 def _files(config: Config) -> list[tuple[str, str, str]]:
-    """Each file's path, its flag, and what the start of such a file holds."""
-    run, several = config.run, config.input.multi_label
+    """Each file's path, flag and kind."""
+    run = config.run
     files = [
-        (run.per_class_file, "--per_class", ",".join(_OF_LABELS if several else _OF_CLASSES[:5])),
-        (
-            run.predictions_file,
-            "--predictions",
-            ",".join(_OF_LABELLED_IMAGES if several else _OF_IMAGES),
-        ),
-        (run.confusion_file, "--confusion", CONFUSION_CORNER),
-        (run.confusion_file and picture_beside(run.confusion_file), "--confusion", PICTURE_MARK),
-        (run.mistakes_file, "--mistakes", PICTURE_MARK),
+        (run.per_class_file, "--per_class", outputs.PER_CLASS),
+        (run.predictions_file, "--predictions", outputs.PER_IMAGE),
+        (run.confusion_file, "--confusion", outputs.CONFUSION),
+        (run.confusion_file and picture_beside(run.confusion_file), "--confusion", outputs.PICTURE),
+        (run.mistakes_file, "--mistakes", outputs.PICTURE),
     ]
     return [(path, flag, mark) for path, flag, mark in files if path]
 
@@ -78,19 +70,8 @@ def check_destinations(config: Config) -> None:
     for (path, flag, _), (other, other_flag, _) in itertools.combinations(_files(config), 2):
         if path == other:
             raise UsageError(f"{flag} and {other_flag} name the same file. Give each its own.")
-    for path, _, mark in _files(config):
-        try:
-            storage.check_replaceable(path, mark.encode())
-        except UsageError:
-            if mark != CONFUSION_CORNER:
-                raise
-            storage.check_replaceable(path, ",".join(OF_PAIRS).encode())
-
-
-def write_picture(path: str, picture: Image.Image) -> None:
-    (marked := PngImagePlugin.PngInfo()).add_text("Software", PICTURE_MARK)
-    picture.save(content := io.BytesIO(), "PNG", pnginfo=marked)
-    storage.store_for(path).write(path, content.getvalue())
+    for path, _, kind in _files(config):
+        outputs.check_replaceable(path, kind)
 
 
 def write_per_class(path: str, predictions: Sequence[Prediction], classes: list[str]) -> None:
@@ -129,14 +110,14 @@ def write_per_label(path: str, per_label: Mapping[str, LabelScores]) -> None:
 def write_label_predictions(
     path: str, logits: np.ndarray, truth: np.ndarray, names: list[str], split: Split
 ) -> None:
-    rows = [
+    rows = (
         [
             path_cell(file),
             *(LabelSet.of(itertools.compress(names, marks)) for marks in (true, own > 0)),
             *expit(own.astype(float)).round(6).tolist(),
         ]
         for file, own, true in zip(split.file_names(), logits, truth, strict=True)
-    ]
+    )
     write_table(path, [*_OF_LABELLED_IMAGES, *probability_titles(names)], rows)
 
 
@@ -145,5 +126,7 @@ def probability_titles(names: Sequence[str]) -> list[str]:
     return [f"probability of {name}" for name in names]
 
 
-def write_table(path: str, titles: list[str], rows: Sequence[Sequence[object]]) -> None:
-    storage.store_for(path).write(path, csv_text(titles, rows).encode(errors="surrogateescape"))
+def write_table(path: str, titles: list[str], rows: Iterable[Sequence[object]]) -> None:
+    with outputs.table(path, titles) as write:
+        for row in rows:
+            write(row)

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Callable
 
 import tensorflow as tf
 
 from trainer import storage
+from trainer.datasets import pictures
 from trainer.datasets.formats.tfrecords import RecordSplit
 from trainer.datasets.split import FileSplit
 from trainer.datasets.tfrecord import BOX_KEYS
@@ -81,9 +83,19 @@ def file_loader(split: FileSplit) -> Callable[[tf.Tensor], Sample]:
     with tf.device("CPU:0"):
         names = tf.constant(list(map(os.fsencode, paths)), tf.string)
         labels = tf.constant(split.labels, tf.int32)
+    unconverted = [bool(split.reading_of(name)) for name in split.names] if split.copies else []
+
+    def converted(encoded: tf.Tensor) -> tf.Tensor:
+        convert = functools.partial(pictures.converted_if_whole, reading=split.reading)
+        return tf.ensure_shape(tf.numpy_function(convert, [encoded], tf.string, stateful=False), [])
 
     def load(index: tf.Tensor) -> Sample:
         encoded = tf.io.read_file(tf.strings.join([prefix, tf.gather(names, index)]))
+        if any(unconverted):
+            stored = encoded
+            encoded = tf.cond(
+                tf.gather(unconverted, index), lambda: converted(stored), lambda: stored
+            )
         return {"encoded": encoded, "label": tf.gather(labels, index)}
 
     return load

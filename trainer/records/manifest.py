@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any, Literal
 
-from trainer.records.digests import Packed
 from trainer.records.document import Document, Record
+from trainer.records.pictures import FileDigests, Rows
 
 MANIFEST_NAME = "manifest.json"
 PREPARING = ".preparing"
@@ -25,8 +25,10 @@ class ManifestSplit(Record):
     skipped: int = 0
     per_class: list[int]
     shards: list[Shard]
-    digests: Packed = ""
-    """The digests of the pictures that the split was made from, in the stored order."""
+    pictures: Rows = ""
+    """The pictures that the split was made from, in the stored order."""
+    digests: FileDigests = ""
+    """An earlier release knew only their files."""
 
 
 class Manifest(Document):
@@ -46,6 +48,7 @@ class Manifest(Document):
     upright: bool = False
     notes: list[str] = []
     """The notes about the source, which every run on this data repeats."""
+    caveats: list[str] = []
     pixels: dict[str, Any] | None = None
     """The settings under which its pictures were converted; None if an earlier release did it."""
 
@@ -81,4 +84,4 @@ class FinishedShard(Document):
     with_boxes: int
     skipped: list[str]
     mended: bool = False
-    digests: Packed = ""
+    pictures: Rows = ""

@@ -25,10 +25,10 @@ class DataDescription(Record):
     notes: list[str] = []
     labels_from: str | None = None
     validation_fingerprint: str | None = None
-    read_as_before: bool = False
-    """Whether the run keeps a reading of its data that a new run would not get."""
+    caveats: list[str] = []
+    """What a reader of its scores must know, without the name of any file."""
     reading_version: int = 1
-    """The version of the rules by which loose files got their labels."""
+    """The version of the rules by which the data was read and its fingerprint taken."""
     test_images: int = 0
 
 

@@ -14,6 +14,7 @@ from trainer.errors import UsageError
 from trainer.report import accuracy, cost, published, sources, throughput, writers
 from trainer.report.content import Column, Section, Table
 from trainer.report.sources import Run, Sweep
+from trainer.storage import outputs
 from trainer.version import VERSION
 
 
@@ -60,8 +61,15 @@ def report(paths: Sequence[str], output: str, options: Options) -> dict[str, Any
         **{f"{table.key}.csv": writers.to_csv(table) for table in tables},
     }
     store = storage.store_for(output)
-    for key in _tables_of_earlier_report(output):
-        store.remove(storage.join(output, f"{key}.csv"))
+    earlier = [f"{key}.csv" for key in _tables_of_earlier_report(output)]
+    present = {entry.name for entry in store.entries(output)}
+    ours = {*earlier, "report.html", "report.md", "report.json"} if earlier else set()
+    if outputs.FOLDER_MARK not in present and (others := present & {*files, "report.json"} - ours):
+        raise UsageError(f"{output} holds another {min(others)}. Choose another --output.")
+    if not present:
+        outputs.mark_folder(output)
+    for name in earlier:
+        store.remove(storage.join(output, name))
     for name, text in (files | {"report.json": json.dumps(result, indent=1)}).items():
         store.write(storage.join(output, name), text.encode(errors="replace"))
     return result | {"html": storage.join(output, "report.html")}

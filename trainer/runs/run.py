@@ -16,9 +16,10 @@ from typing import Any
 
 from trainer import storage
 from trainer.config import Config, operative
+from trainer.datasets.image_set import READING_VERSION
 from trainer.errors import TrainerError, UsageError
 from trainer.planning.plan import BatchLayout, EarlierLayout, Plan
-from trainer.records.digests import PictureRecord
+from trainer.records.pictures import PictureRecord
 from trainer.records.run import (
     Epoch,
     History,
@@ -89,6 +90,17 @@ class Run:
     def stored(self) -> RunDescription | None:
         """The run.json that this launch found, once it had taken the folder."""
         return migrations.read_description(self.folder) if self.folder.path else None
+
+    def migrate(self, pictures: PictureRecord) -> None:
+        """An earlier release's run takes the fingerprints that its table of pictures has."""
+        if (
+            self.stored
+            and self.stored.data.reading_version < READING_VERSION
+            and pictures.fingerprint
+        ):
+            own = pictures.model_dump(include={"fingerprint", "validation_fingerprint"})
+            data = self.stored.data.model_copy(update=own | {"reading_version": READING_VERSION})
+            self.stored = self.stored.model_copy(update={"data": data})
 
     def require_same_settings(self, config: Config) -> None:
         settings = operative.shared_settings(config)

@@ -59,7 +59,8 @@ class StartingPoint:
             teacher = find_teacher(config)
             size = teacher.config.input.image_size if teacher else None
             facts = {"weights": own, "source": source, "teacher_size": size}
-        brought = dataclasses.replace(self.brought, **facts)
+        train_images = stored.data.train_images if stored else None
+        brought = dataclasses.replace(self.brought, train_images=train_images, **facts)
         if stored:
             sources = migrations.sources(stored, self.given, brought)
             facts = {
@@ -72,9 +73,12 @@ class StartingPoint:
         weights = weights.at_image_size(config) if weights else None
         return StartingPoint(self.given, brought, config, weights, teacher)
 
-    def with_data(self, settings: Mapping[str, Any]) -> Config:
+    def with_data(self, settings: Mapping[str, Any], train_images: int) -> Config:
         """The final settings, with those that the data brings."""
-        return resolve(self.given.given, dataclasses.replace(self.brought, data=settings))
+        return resolve(
+            self.given.given,
+            dataclasses.replace(self.brought, data=settings, train_images=train_images),
+        )
 
 
 def for_timing(given: Config, machine: Mapping[str, Any] | None = None) -> Config:

@@ -71,12 +71,3 @@ def check_writable(path: str) -> None:
         store.remove(probe)
     except OSError as error:
         raise UsageError(f"Cannot write {path}: {error.strerror}. Choose another place.") from None
-
-
-def check_replaceable(path: str, mark: bytes) -> None:
-    """Refuses to overwrite a file unless it is empty or has `mark` among its first bytes."""
-    check_writable(path)
-    if store_for(path).exists(path):
-        with store_for(path).open(path) as file:
-            if (head := file.read(256)) and mark not in head:
-                raise UsageError(f"{path} exists and holds something else. Choose another name.")

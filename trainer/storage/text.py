@@ -51,12 +51,12 @@ def csv_text(titles: Iterable[str], rows: Iterable[Iterable[object]]) -> str:
     """
     text = io.StringIO()
     writer = csv.writer(text)
-    writer.writerow(map(_escape_formula, titles))
-    writer.writerows(map(_escape_formula, row) for row in rows)
+    writer.writerow(map(escape_formula, titles))
+    writer.writerows(map(escape_formula, row) for row in rows)
     return text.getvalue()
 
 
-def _escape_formula(cell: object) -> object:
+def escape_formula(cell: object) -> object:
     runs = isinstance(cell, str) and _FORMULA.match(cell) and not _NUMBER_OR_SIGNS.fullmatch(cell)
     return f"'{cell}" if runs else cell
 

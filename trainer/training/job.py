@@ -20,6 +20,7 @@ from trainer.models.pretrained import Pretrained
 from trainer.monitor import Monitor
 from trainer.planning.plan import Plan, make_plan
 from trainer.planning.plan_text import plan_rows
+from trainer.records.pictures import PictureRecord
 from trainer.records.run import Credit
 from trainer.runs.teacher import Teacher
 from trainer.runtime import process
@@ -31,6 +32,7 @@ from trainer.runtime.signals import bus_errors_handled
 class Job:
     config: Config
     images: ImageSet
+    pictures: PictureRecord
     cache: IndexCache
     class_weights: tuple[float, ...]
     pretrained: Pretrained | None

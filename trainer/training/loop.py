@@ -70,9 +70,7 @@ def train(
         autotuning.store()
         worker.stop.defer()
         try:
-            run.begin(
-                devices.describe(), job.images.pictures, job.teacher.sha256 if job.teacher else None
-            )
+            run.begin(devices.describe(), job.pictures, job.teacher.sha256 if job.teacher else None)
             summary = loop.train()
         except BaseException as error:
             run.fail(error)

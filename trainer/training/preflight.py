@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import logging
 import time
 from collections.abc import Mapping, Sequence
@@ -19,11 +18,11 @@ from trainer.machines import Machine
 from trainer.monitor import Monitor
 from trainer.planning import memory, plan
 from trainer.planning.schedule import Schedule
-from trainer.records.digests import PictureRecord
-from trainer.records.run import MULTI_LABEL_MEASURES, RunFolder
-from trainer.runs import migrations, ownership, resuming, trained_model
+from trainer.records.run import MULTI_LABEL_MEASURES
+from trainer.runs import migrations, ownership, resuming
 from trainer.runs.bill import check_limits
 from trainer.runs.callbacks import create_callbacks
+from trainer.runs.known_pictures import KnownPictures
 from trainer.runs.run import Run
 from trainer.runs.starting_point import StartingPoint
 from trainer.runs.teacher import Teacher, find_teacher
@@ -34,7 +33,7 @@ from trainer.training.job import Job, find_data, name_read_faults, open_data
 log = logging.getLogger(__name__)
 
 # The fingerprint covers the classes, and the others may hold paths.
-_LOCAL_FACTS = ("classes", "notes", "labels_from")
+_LOCAL_FACTS = ("classes", "notes", "caveats", "labels_from")
 
 
 def train(
@@ -138,16 +137,14 @@ def _read_data(
     options = dataclasses.replace(config.input, staged_form=None) if is_dry else config.input
     request = Request(options, cache=cache, monitor=worker)
     teacher = start.teacher or find_teacher(config, stored)
-    # What a teacher has trained on reaches its student, so that cannot be held out either.
-    models = filter(None, [config.model.weights, config.recipe.teacher])
-    earlier = [run.folder] if stored else map(RunFolder, filter(trained_model.is_run, models))
-    if records := list(filter(None, (migrations.picture_record(one, request) for one in earlier))):
-        pictures = functools.reduce(PictureRecord.joined, records)
-        request = dataclasses.replace(request, earlier_pictures=pictures)
-    images = migrations.opened_as_before(
-        open_data(config.runtime), request, stored.data if stored else None
-    )
-    config = start.with_data(images.pixel_settings | {"Input.multi_label": images.multi_label})
+    known = KnownPictures.for_training(config, request, run.folder if stored else None)
+    if known.own:
+        run.migrate(known.own)
+    stored, images = run.stored, known.open(open_data(config.runtime), request)
+    brought = images.pixel_settings | {"Input.multi_label": images.multi_label}
+    config = start.with_data(brought, images.splits["train"].images)
+    if stored and not is_dry and worker.is_chief:
+        known.keep_migration(run.folder)
     _check_kind_of_labels(config, images, teacher)
     Schedule.for_data(config.recipe, images.splits["train"].images)
     weights = _class_weights(config.recipe, images)
@@ -171,6 +168,7 @@ def _read_data(
     return Job(
         config,
         images,
+        known.with_data(images),
         cache,
         weights,
         pretrained,

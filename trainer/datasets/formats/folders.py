@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import functools
 import itertools
@@ -16,10 +15,17 @@ from trainer.datasets.formats.loose_files import MASK_FOLDER, MASK_WORD
 from trainer.datasets.formats.split_lists import UNSPLIT, ImagePool
 from trainer.datasets.image_set import ImageSet
 from trainer.datasets.labels import class_lists, label_files
-from trainer.datasets.labels.classes import are_imagenets, decode_folder_name, in_label_order
+from trainer.datasets.labels.classes import (
+    are_imagenets,
+    decode_folder_name,
+    in_label_order,
+    name_the_classes,
+    wordnet_id,
+)
 from trainer.datasets.labels.label_files import LabelFile, keep_same_family, with_meta_folders
 from trainer.datasets.labels.label_sets import LabelSet, all_members
 from trainer.datasets.labels.labelling import BY_FOLDER, Labeller
+from trainer.datasets.labels.listed import SplitRows
 from trainer.datasets.labels.table import SUFFIXES
 from trainer.datasets.picture_table import PictureTable
 from trainer.datasets.source import Request, Source
@@ -53,7 +59,7 @@ class ImageFolders(Source):
     def recognise(cls, folder: str, entries: list[Entry]) -> ImageFolders | None:
         if folders := _split_folders(folder, entries):
             return cls(folder, folders, "Kaggle" if folder.lower().endswith(_KAGGLE) else cls.form)
-        lists = _find_lists(folder, entries, Input())
+        lists = _find_lists(folder, entries)
         return cls(folder, lists, "lists") if set(lists) - {UNSPLIT} else None
 
     @classmethod
@@ -103,11 +109,13 @@ class ImageFolders(Source):
                 f for f in subfolders if not MASK_FOLDER.fullmatch(posixpath.basename(f).lower())
             ]
         filled = list(itertools.islice((f for f in subfolders if listing.has_images(f, 3)), 2))
-        if len(filled) > 1 and any(map(_is_class_folder, subfolders)):
+        if len(filled) > 1 and any(
+            _is_class_folder(loose_files.skip_wrapper_folders(f)) for f in subfolders
+        ):
             return cls(folder, {UNSPLIT: folder}, _NO_SPLIT)
         if listing.has_images(folder, depth=0) or listing.child(entries, "val_annotations.txt"):
             return cls(folder, {UNSPLIT: folder}, _FLAT)
-        if filled and _find_lists(folder, entries, Input()):
+        if filled and _find_lists(folder, entries):
             return cls(folder, {UNSPLIT: folder}, "lists")
         if len(filled) == 1 and (inner := cls.unsplit(filled[0])):
             return inner if inner.form != _FLAT else cls(folder, {UNSPLIT: filled[0]})
@@ -134,30 +142,18 @@ class ImageFolders(Source):
 
     def index(self, request: Request) -> ImageSet:
         options, images = request.options, ImageSet(self.form, self.root, [], {})
-        places, earlier = self.label_places, request.earlier_classes
-        # Beside the folder that was named, only a file that is named as labels belongs to it.
-        inside = f"{min(self.root, self.named_folder or self.root)}/"
-        every = [
-            f
-            for f in LabelFile.all_in(places)
-            if f.path.startswith(inside) or f.has_label_file_name
-        ]
-        files = keep_same_family(_drop_ignored(every, options), self.stated_paths)
-        ignored = [f.path for f in every if listing.is_ignored(f.path, options.ignore_files)]
+        files, ignored = self._label_files(options)
         list_images = functools.partial(
             loose_files.list_images, request=request, images=images, ignored=ignored
         )
-        pool = ImagePool(
-            self.root, functools.partial(list_images, self.root), options, bool(earlier)
-        )
+        pool = ImagePool(self.root, functools.partial(list_images, self.root), options)
         paths = self._split_paths(pool, files, request, images)
-        files += [
-            f
-            for f in map(LabelFile.at, sorted(self.stated_paths))
-            if f not in files and f.path.lower().endswith(SUFFIXES)
+        stated = [
+            LabelFile.at(p) for p in sorted(self.stated_paths) if p.lower().endswith(SUFFIXES)
         ]
+        files += [file for file in stated if file not in files]
         wanted = bool(options.holdout_fraction) or "train" in request.splits
-        known = self._class_folders(paths["train"][1], request) if "train" in paths else []
+        known = self._class_folders(paths["train"][1], options) if "train" in paths else []
         if are_imagenets(known):  # Looking for bare ids among its million names takes seconds.
             files = [f for f in files if f.has_label_file_name or f.path in self.stated_paths]
         # To score, the training split is read only if it may say what the labels mean.
@@ -165,46 +161,44 @@ class ImageFolders(Source):
         if known and not (wanted or others or options.ignore_files):
             del paths["train"]
 
+        def read_split(name: str, role: str | None, path: str) -> SplitRows:
+            if not storage.store_for(path).is_dir(path):
+                return pool.read_split(path, role, ignored)
+            names = list_images(path)
+            if name != "train":
+                return loose_files.rows_from_folder(role, path, names, known, options)
+            for other in (place for split, (_, place) in paths.items() if split != "train"):
+                names = loose_files.drop_images_under(other, path, names, images)
+            return loose_files.rows_from_folder(role, path, names, [], options)
+
         table: PictureTable = {}
         for name, (role, path) in paths.items():
             is_needed = name == "validation" or (name == "train" and wanted)
-            with contextlib.suppress(*[LayoutError] * (not is_needed)):
-                if storage.store_for(path).is_dir(path):
-                    names = list_images(path)
-                    for other in (p for n, (_, p) in paths.items() if name == "train" != n):
-                        names = loose_files.drop_images_under(other, path, names, images)
-                    table[name] = loose_files.rows_from_folder(
-                        role, path, names, known * (name != "train"), options
-                    )
-                else:
-                    table[name] = pool.read_split(path, role, ignored)
+            try:
+                table[name] = read_split(name, role, path)
                 table[name].is_needed, table[name].is_stated = is_needed, path in self.stated_paths
+            except LayoutError:
+                if is_needed:
+                    raise
         if "train" in table and table["train"].role is None:
             listed = {name for other in table.values() if other.role for name in other.names}
             table["train"] = table["train"].keep([n not in listed for n in table["train"].names])
 
-        labeller = Labeller(places, known, options, images.notes, earlier)
+        labeller = Labeller(self.label_places, known, options, images.notes)
         labeller.label(list(table.values()), files)
         table = self._usable_splits(table, request, images)
-        # A class folder without images is reported, unless it held only masks.
-        by_folder = "train" in table and table["train"].source == BY_FOLDER
-        empty = set(known) - set(table["train"].labels) if by_folder else set()
-        if not earlier:
-            stated = class_lists.stated_names(options)
-            picture_table.unify_spellings(table, stated, images)
-            _check_settings(options, labeller, table, ignored, stated)
-        holds_out = request.keeps_earlier_splits and "train" in table and not request.scores_test
-        if options.holdout_fraction and holds_out:
-            sides = picture_table.hold_out_by_name(table.pop("train"), options.holdout_fraction)
-            table = dict(zip(("train", "validation"), sides, strict=True)) | table
-        empty = {name for name in empty if not MASK_WORD.search(name.lower())}
-        if options.multi_label:
-            empty = set(map(LabelSet.from_class, empty))
-            for split in table.values():
-                sets = {name: name and LabelSet.from_class(name) for name in set(split.labels)}
-                split.labels = [sets[name] for name in split.labels]
-        picture_table.fill(images, table, empty)
+        _fill(images, table, known, options)
+        _check_settings(options, labeller, table, ignored)
         return images
+
+    def _label_files(self, options: Input) -> tuple[list[LabelFile], list[str]]:
+        """The tables that may label the images, and the paths of those that are to be ignored."""
+        # Beside the folder that was named, only a file that is named as labels belongs to it.
+        inside = f"{min(self.root, self.named_folder or self.root)}/"
+        found = LabelFile.all_in(self.label_places)
+        every = [file for file in found if file.path.startswith(inside) or file.has_label_file_name]
+        ignored = [f.path for f in every if listing.is_ignored(f.path, options.ignore_files)]
+        return keep_same_family(_drop_ignored(every, options), self.stated_paths), ignored
 
     def _usable_splits(
         self, table: PictureTable, request: Request, images: ImageSet
@@ -277,21 +271,25 @@ class ImageFolders(Source):
         self.test_split = posixpath.basename(paths["validation"][1]) if is_test else None
         return paths
 
-    def _class_folders(self, path: str, request: Request) -> list[str]:
+    def _class_folders(self, path: str, options: Input) -> list[str]:
         """Returns the classes of a training folder, as far as its subfolders show them."""
-        if not storage.store_for(path).is_dir(path) or request.options.class_depth > 1:
+        if not storage.store_for(path).is_dir(path) or options.class_depth > 1:
             return []
         inner = loose_files.skip_wrapper_folders(path)
-        folders = [storage.join(inner, e.name) for e in listing.visible(inner) if e.is_dir]
-        folders = [f for f in folders if f not in self.folders.values()]
-        left_out = (
-            *request.options.ignore_files,
-            *loose_files.UNLABELLED * (not request.earlier_classes),
-        )
-        folders = [
-            f for f in folders if not listing.is_ignored(f"/{posixpath.basename(f)}/x", left_out)
+        left_out = (*options.ignore_files, *loose_files.unlabelled_folders(options))
+        names = [
+            entry.name
+            for entry in listing.visible(inner)
+            if entry.is_dir and storage.join(inner, entry.name) not in self.folders.values()
+            if not listing.is_ignored(f"/{entry.name}/x", left_out)
         ]
-        return in_label_order(decode_folder_name(posixpath.basename(folder)) for folder in folders)
+        # Listing each of ImageNet's classes would take seconds.
+        ours = {
+            n
+            for n in names
+            if not wordnet_id(n) and listing.holds_only_our_output(storage.join(inner, n))
+        }
+        return in_label_order(decode_folder_name(name) for name in names if name not in ours)
 
     def boxes(self, split: str) -> dict[str, list[label_files.Box]]:
         folder = self.folders.get(split) or self.folders.get("train") or self.root
@@ -311,10 +309,34 @@ class ImageFolders(Source):
         return boxes
 
 
+def _fill(images: ImageSet, table: PictureTable, folders: list[str], options: Input) -> None:
+    stated = class_lists.stated_names(options)
+    by_folder = {name for s in table.values() if s.source == BY_FOLDER for name in set(s.labels)}
+    for name in by_folder - set(stated):
+        if loose_files.MAYBE_UNLABELLED.fullmatch(name.lower()):
+            raise UsageError(
+                f"In {images.root}, {name}/ may hold the pictures that have no label yet. To leave "
+                f"them out, set Input.ignore_files = {[*options.ignore_files, name]!r}. If it is a "
+                f"class, {name_the_classes(by_folder)}."
+            )
+    # A class folder without images is reported, unless it held only masks.
+    has_folders = "train" in table and table["train"].source == BY_FOLDER
+    empty = set(folders) - set(table["train"].labels) if has_folders else set()
+    empty = {name for name in empty if not MASK_WORD.search(name.lower())}
+    picture_table.unify_spellings(table, stated, images)
+    if options.multi_label:
+        empty = set(map(LabelSet.from_class, empty))
+        for split in table.values():
+            sets = {name: name and LabelSet.from_class(name) for name in set(split.labels)}
+            split.labels = [sets[name] for name in split.labels]
+    picture_table.fill(images, table, empty)
+
+
 def _check_settings(
-    options: Input, labeller: Labeller, table: PictureTable, ignored: list[str], listed: list[str]
+    options: Input, labeller: Labeller, table: PictureTable, ignored: list[str]
 ) -> None:
     """Refuses a setting about reading the data that has had no effect."""
+    listed = class_lists.stated_names(options)
     classes = {label for split in table.values() for label in all_members(split.labels)}
     has_column = any(
         split.labels_by_source and BY_FOLDER not in split.labels_by_source
@@ -365,11 +387,12 @@ def _split_folders(folder: str, entries: list[Entry]) -> dict[str, str]:
     return folders
 
 
-def _find_lists(folder: str, entries: list[Entry], options: Input) -> dict[str, str]:
+def _find_lists(folder: str, entries: list[Entry]) -> dict[str, str]:
     files = LabelFile.all_in(with_meta_folders([folder]))
     if not files or not listing.has_images(folder, depth=3):
         return {}
-    lists = ImagePool(folder, lambda: _images_below(folder), options).find_split_lists(files)
+    pool = ImagePool(folder, lambda: _images_below(folder), Input(group_column=None))
+    lists = pool.find_split_lists(files)
     # One list beside the images labels them all, and is read as a flat folder's.
     is_flat = listing.has_images(folder, 0) or listing.child(entries, "val_annotations.txt")
     return {} if len(lists) < 2 and is_flat else lists

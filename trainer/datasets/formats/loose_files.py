@@ -2,28 +2,33 @@
 
 from __future__ import annotations
 
-import contextlib
+import collections
 import itertools
 import os
 import posixpath
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from trainer import storage
 from trainer.config import Input
-from trainer.datasets import listing, pictures
+from trainer.datasets import identities, listing
 from trainer.datasets.image_set import ImageSet
+from trainer.datasets.labels import class_lists
 from trainer.datasets.labels.classes import are_imagenets, decode_folder_name
 from trainer.datasets.labels.listed import SplitRows
 from trainer.datasets.source import Request
 from trainer.errors import LayoutError, abridge
+from trainer.storage import outputs
 
 UNLABELLED = ("unlabeled", "unlabelled", "Unlabeled", "Unlabelled")
-_MAX_WRAPPERS = 4
+MAYBE_UNLABELLED = re.compile(
+    r"_?(no[-_ ]?(label|tag|class)s?|un(tagged|sorted|classified|annotated))"
+)
+_MAX_WRAPPERS, _MOST_PICTURES_OF_OURS = 4, 20
 MASK_WORD = re.compile(
     r"(?<![a-z])(masks?|seg|segmentations?|gt|labels?|trimaps?|truth|groundtruth)(?![a-z])"
 )
-_MAX_SAMPLED, _MOST_COLOURS = 12, 32
+_MAX_SAMPLED = 12
 _MASK_NAME = re.compile(
     r"(?:mask[-_](.+)|(.+?)[-_ .](?:[a-z]+_)?(?:mask|seg|segmentation|gt|label)(?:[-_ ]?\d+)?)\.\w+"
 )
@@ -58,10 +63,16 @@ def list_images(folder: str, request: Request, images: ImageSet, ignored: list[s
             f"{len(others):,} files in {posixpath.basename(folder)}/ are skipped, as they are "
             f"broken links or have no image extension: {abridge(others, 3)}."
         )
-    if request.earlier_classes or are_imagenets(subfolders):
+    if are_imagenets(subfolders):
         return names
-    unlabelled = {name for name in names if name.partition("/")[0] in UNLABELLED}
-    for kind, found in (("masks", masks_among(folder, names)), ("unlabelled images", unlabelled)):
+    beside = [name for name in names if "/" not in name and name.lower().endswith(".png")]
+    if len(beside) <= _MOST_PICTURES_OF_OURS:
+        ours = {n for n in beside if outputs.is_of_kind(storage.join(folder, n), outputs.PICTURE)}
+        names = [name for name in names if name not in ours]
+    no_classes = unlabelled_folders(request.options)
+    unlabelled = {name for name in names if name.partition("/")[0] in no_classes}
+    masks = masks_among(folder, names, images, request)
+    for kind, found in (("masks", masks), ("unlabelled images", unlabelled)):
         if found:
             images.notes.append(
                 f"{len(found):,} {kind} in {posixpath.basename(folder)}/ are left out: "
@@ -69,6 +80,10 @@ def list_images(folder: str, request: Request, images: ImageSet, ignored: list[s
             )
             names = [name for name in names if name not in found]
     return names
+
+
+def unlabelled_folders(options: Input) -> set[str]:
+    return set(UNLABELLED) - set(class_lists.stated_names(options))
 
 
 def drop_images_under(other: str, folder: str, names: list[str], images: ImageSet) -> list[str]:
@@ -139,30 +154,29 @@ def _parents(names: list[str]) -> list[str]:
     return [name.rpartition("/")[0] for name in names]
 
 
-def masks_among(folder: str, names: list[str]) -> set[str]:
-    """Returns the files that are segmentation masks and not pictures."""
+def masks_among(folder: str, names: list[str], images: ImageSet, request: Request) -> set[str]:
+    """Returns the files that both their names and their pixels show to be segmentation masks."""
+
+    def flat(some: Iterable[str]) -> set[str]:
+        own = sorted(some)
+        if own:
+            identities.inspect_files(images, folder, own, request)
+        return {name for name in own if images.inspected[storage.join(folder, name)].is_flat}
+
+    stems = collections.Counter(name.rpartition(".")[0] for name in names)
+    twins = {name for name in names if stems[name.rpartition(".")[0]] > 1}
+    pictured = {name.rpartition(".")[0] for name in twins - flat(twins)}
+    found = {name for name in flat(twins) if name.rpartition(".")[0] in pictured}
     if not MASK_WORD.search("/".join(names).lower()):
-        return set()
-    found = _named_after_a_picture(names)
-    doubtful = [name for name in names if name not in found and MASK_WORD.search(name.lower())]
-    others = sorted(set(names) - found - set(doubtful))
-    # A class may be named `mask` too, but its photographs have many colours.
-    if (
-        doubtful
-        and all(_have_few_colours(folder, doubtful))
-        and not any(_have_few_colours(folder, others) or [True])
-    ):
-        found.update(doubtful)
-    return found
-
-
-def _have_few_colours(folder: str, names: list[str]) -> list[bool]:
-    """Tells, for an even sample of the files, whether each has as few colours as a mask."""
-    found = []
-    for name in names[:: len(names) // _MAX_SAMPLED + 1]:
-        with contextlib.suppress(pictures.BadImage, OSError):
-            picture = pictures.decode(storage.read_bytes(storage.join(folder, name)))
-            found.append(picture.getcolors(_MOST_COLOURS) is not None)
+        return found
+    found |= flat(_named_after_a_picture(names))
+    doubtful = {name for name in names if name not in found and MASK_WORD.search(name.lower())}
+    others = sorted(set(names) - found - doubtful)
+    # A class may be named `mask` too, but its pictures are then like the other classes'.
+    sampled = (sorted(some)[:: len(some) // _MAX_SAMPLED + 1] for some in (doubtful, others))
+    of_doubtful, of_others = sampled
+    if others and len(flat(of_doubtful)) == len(of_doubtful) and not flat(of_others):
+        found |= flat(doubtful)
     return found
 
 

@@ -83,7 +83,7 @@ def _read_labels(path: str, options: Input) -> _Labels:
                 k for k, v in features.items() if isinstance(v, dict) and v.get("_type") == kind
             ]
 
-        def column(stated: str | int | None, what: str, *candidates: list[str]) -> str:
+        def column(stated: Any, what: str, *candidates: list[str]) -> str:
             found: Sequence[str | int] = [stated] if stated else next(filter(None, candidates), [])
             if stated and isinstance(stated, int) and stated <= len(schema):
                 found = [schema.names[stated - 1]]

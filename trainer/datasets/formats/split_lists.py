@@ -25,19 +25,8 @@ _ROLES = ("train", "validation", "test")
 class ImagePool:
     """The images below a folder, which is walked only if a list's own paths do not find them."""
 
-    def __init__(
-        self,
-        root: str,
-        walk: Callable[[], list[str]],
-        options: Input,
-        as_earlier_release: bool = False,
-    ) -> None:
-        self._root, self._walk, self._options, self._as_earlier = (
-            root,
-            walk,
-            options,
-            as_earlier_release,
-        )
+    def __init__(self, root: str, walk: Callable[[], list[str]], options: Input) -> None:
+        self._root, self._walk, self._options = root, walk, options
         self.table = functools.cache(self._read_table)
 
     @functools.cached_property
@@ -53,7 +42,7 @@ class ImagePool:
             return not has_suffixes and bool(self._index.with_stem(cell))
 
         has_suffixes = listing.names_images(path)
-        return Table.read(path, is_known, self._options, self._as_earlier)
+        return Table.read(path, is_known, self._options)
 
     def find_split_lists(self, files: Sequence[LabelFile]) -> dict[str, str]:
         """Returns the list of each split, or under `UNSPLIT` a list of all the images."""

@@ -12,7 +12,6 @@ from trainer.datasets.image_set import ImageSet
 from trainer.datasets.labels.classes import (
     IMAGENET_IMAGES,
     ClassMapping,
-    are_imagenets,
     name_labels,
 )
 from trainer.datasets.shard_scan import Scan
@@ -93,5 +92,6 @@ class TfdsShards(ClassicShards):
         self, scan: Scan, names: Mapping[int, str], request: Request, partly_read: bool
     ) -> ClassMapping:
         stored = range(1000) if partly_read else scan.labels
-        is_imagenet = self._is_imagenet or are_imagenets(request.earlier_classes)
-        return name_labels(self.root, stored, request.options, self.label_base, names, is_imagenet)
+        return name_labels(
+            self.root, stored, request.options, self.label_base, names, self._is_imagenet
+        )

@@ -99,7 +99,7 @@ class ClassicShards(ShardedSource):
         if train and sum(train.counts) > buffer:
             images.check_order(train.in_class_order)
             images.check_mix(train.few_classes_each)
-            if (train.in_class_order or train.few_classes_a_batch) and not request.earlier_classes:
+            if train.in_class_order or train.few_classes_a_batch:
                 images.cannot_read_in_place = images.cannot_read_in_place or (
                     f"its {sum(train.counts):,} training images are in class order and exceed "
                     f"Input.shuffle_buffer = {buffer}, so batches would hold few classes"
@@ -247,7 +247,11 @@ class ClassicShards(ShardedSource):
         if not listed or not everything.labels:
             return names, "the names in the records" if names else "the numbers in the records"
         try:
-            base = options.label_base if options.label_base is not None or self.label_base else 0
+            # A user's own list may count from 0 even where ImageNet's classic shards count from 1.
+            is_plain = not self.label_base or options.class_list == "imagenet"
+            base = (
+                self.label_base if options.label_base is None and is_plain else options.label_base
+            )
             stated = listed.for_labels(everything.labels, base)
         except LayoutError:
             if names and not options.class_list:
@@ -281,16 +285,22 @@ class ClassicShards(ShardedSource):
     ) -> ClassMapping:
         options = request.options
         if not partly_read:
-            # An earlier release took numbers that reach towards 1,000 for ImageNet's.
-            guessed = are_imagenets(request.earlier_classes)
-            standard = guessed or (self._has_standard_names and len(scan.labels) == 1000)
+            standard = self._has_standard_names and len(scan.labels) == 1000
             return name_labels(self.root, scan.labels, options, self.label_base, names, standard)
 
         # Classes that the shards read so far do not hold must be provided for.
         count = options.num_classes or len(imagenet_classes())
         options = dataclasses.replace(options, num_classes=count)
         known = names if len(names) == count else None
-        naming = name_labels(self.root, known or scan.labels, options, self.label_base, known)
+        # The files' names, the records' or their number show it to be ImageNet.
+        is_imagenet = count == 1000 and (
+            self._has_standard_names
+            or are_imagenets(names.values())
+            or sum(scan.counts) in (*IMAGENET_IMAGES.values(), sum(IMAGENET_IMAGES.values()))
+        )
+        naming = name_labels(
+            self.root, known or scan.labels, options, self.label_base, known, is_imagenet
+        )
         if not naming.numbered and any(
             naming.classes[naming.label_map[label]] != names[label]
             for label in scan.labels
@@ -338,7 +348,14 @@ class RecordSplit(ShardedSplit):
         if self.zipped:
             return super().catalogue(scratch, monitor)
         found = in_threads(monitor, "Finding records", _record_items, self.paths)
-        return Catalogue.from_items([item for items in found for item in items], self)
+        by_shard = zip(self.names, found, strict=True)
+        kept = [
+            i
+            for name, own in by_shard
+            for i in own
+            if i.label - 1 not in self.left_out.get(name, ())
+        ]
+        return Catalogue.from_items(kept, self)
 
     def parse_record(self, content: bytes, item: Item) -> Sample | Fault:
         record = next(tfrecord.read_records(io.BytesIO(content)))

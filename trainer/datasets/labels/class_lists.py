@@ -60,6 +60,8 @@ def find(places: Sequence[str], options: Input, tables: Sequence[str] = ()) -> C
     """Returns the class list that the user names, or else one that lies with the data."""
     if options.class_list == "imagenet":
         return ClassList("ImageNet's list", dict(enumerate(imagenet_classes())), False)
+    if isinstance(options.class_list, tuple):
+        return ClassList("Input.class_list", dict(enumerate(options.class_list)), False)
     if options.class_list:
         path = listing.stated_path(options.class_list, options.data_dir, "Input.class_list")
         if found := _read(path):

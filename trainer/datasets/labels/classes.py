@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 
 IMAGENET_IMAGES = {"train": 1_281_167, "validation": 50_000}
 _MAX_CLASSES = 1_000_000
+_MOST_NAMED_IN_A_MESSAGE = 20
 
 
 @functools.cache
@@ -115,7 +116,18 @@ def with_wordnet_ids(names: Mapping[int, str]) -> Mapping[int, str]:
 
 
 def are_numbers(names: Iterable[str]) -> bool:
-    return all(name.isascii() and name.isdigit() and len(name) < 19 for name in names)
+    """Beside 1, 01 is a name."""
+    distinct = set(names)
+    are_digits = all(name.isascii() and name.isdigit() and len(name) < 19 for name in distinct)
+    return are_digits and len(set(map(int, distinct))) == len(distinct)
+
+
+def name_the_classes(names: Iterable[str]) -> str:
+    """The setting that makes these classes, whatever they look like."""
+    listed = sorted(set(names))
+    if len(listed) > _MOST_NAMED_IN_A_MESSAGE:
+        return "list the classes in a file and set Input.class_list"
+    return f"set Input.class_list = {listed!r}"
 
 
 def in_label_order(names: Iterable[str]) -> list[str]:
@@ -168,7 +180,7 @@ def name_labels(
                 f"{root} holds the label {labels[-1]}, which is out of range for {count:,} classes "
                 f"counted from {base}. Correct Input.num_classes or Input.label_base."
             )
-        if not (is_imagenet or options.num_classes == 1000):
+        if not is_imagenet:
             # Gaps in a run of numbers are missing images, but scattered numbers are a subset.
             scattered = span > 100 and len(labels) < span / 2 and not options.num_classes
             kept = labels if scattered else range(base, base + (options.num_classes or span))
@@ -201,7 +213,7 @@ def labels_in(
         return list(range(1000))
     remedy = "Name the data's classes as the model does."
     if is_imagenet and numbered:
-        remedy = "If the numbers are ImageNet's labels, set Input.num_classes = 1000."
+        remedy = "If the numbers are ImageNet's labels, set Input.class_list = 'imagenet'."
     elif are_numbers(data_classes):
         remedy = (
             "To say what the numbers mean, set Input.class_list to a file with a name a line"

@@ -8,11 +8,11 @@ import functools
 import itertools
 import re
 from collections.abc import Callable, Collection, Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from trainer.config import Input
 from trainer.datasets import listing, split_names
-from trainer.datasets.labels.classes import are_numbers, fold_case
+from trainer.datasets.labels.classes import are_numbers, fold_case, name_the_classes
 from trainer.datasets.labels.table import read_rows
 from trainer.errors import LayoutError, UsageError, abridge, printable
 
@@ -21,11 +21,11 @@ _SPLIT = re.compile(r"split|set|subset|dataset|partition|isvalid")
 GROUP = re.compile(r"(group|patient|subject)(id|name)?")
 _IMAGE = re.compile(r"file(name|path)?|path|image(id)?|id|name")
 _NUMBERS_IMAGES = re.compile(r"|.*(id|im|file|name|path|pic|photo|index|sample|number).*")
-_NEVER_THE_LABEL = re.compile(
-    r"|.*(predict|guess|width|height).*|pred|(roi)?[xy](\d|min|max)|[whxy]"
-)
+_MEASUREMENT = re.compile(r"|.*(width|height).*|(roi)?[xy](\d|min|max)|[whxy]")
+_PREDICTION = re.compile(r".*(predict|guess).*|pred")
 ONE_HOT = "one-hot"
 _ROWS_TRIED, _MIN_ROWS_TO_JUDGE = 2000, 30
+_FEWEST_NUMBERED_GROUPS, _FEWEST_NAMED_GROUPS = 5, 20
 _SEVERAL_LABELS = "it gives several labels to a picture, which needs Input.multi_label = True"
 # As pandas, R, SQL and spreadsheets write a missing value. "none" and "unknown" are often classes.
 _MISSING = re.compile(
@@ -33,7 +33,8 @@ _MISSING = re.compile(
 )
 # Kaggle's ImageNet tables follow each label with a box.
 _WITH_BOXES = re.compile(r"(n\d{8})( \d+){4}( .*)?", re.IGNORECASE)
-_NUMBER = re.compile(r"-?\d{1,18}(\.\d*)?([eE][-+]?\d\d?)?")
+# As programs print a number. A code such as 10E1 is a name.
+_NUMBER = re.compile(r"-?\d{1,18}(\.\d*|\.\d+[eE][-+]\d\d)?")
 _LIST = re.compile(r"""\[(['"]?)(?P<only>[^,'"]*)\1]|\[.*]|\{.*,.*}|\(['"].*,.*\)""")
 
 
@@ -52,6 +53,11 @@ class Column(NamedTuple):
     def is_titled_label(self) -> bool:
         return self.is_titled(_LABEL)
 
+    @property
+    def name(self) -> str | int:
+        """What a setting calls it."""
+        return self.title or self.number
+
 
 @dataclasses.dataclass
 class Table:
@@ -69,9 +75,7 @@ class Table:
         return self.path.rpartition("/")[2]
 
     @classmethod
-    def read(
-        cls, path: str, is_known: Callable[[str], bool], options: Input, as_earlier_release: bool
-    ) -> Table | None:
+    def read(cls, path: str, is_known: Callable[[str], bool], options: Input) -> Table | None:
         """Reads a table, or returns None if no column names images.
 
         `is_known` tells whether a bare id belongs to an image.
@@ -108,74 +112,129 @@ class Table:
         if is_a_count and not options.image_column:
             return None
         table = cls(path, images.cells, (), (), columns)
-        for column in list(columns):
-            is_chosen = options.label_column and _is_named(column, options.label_column)
-            if not (table.splits or is_chosen) and (
-                roles := _parse_splits(column, path, as_earlier_release)
-            ):
+        for column in [c for c in columns if not is_named(c, options.label_column)]:
+            if not table.splits and (roles := _parse_splits(column, path)):
                 table.splits = roles
                 columns.remove(column)
-            elif not (table.groups or is_chosen) and _is_group_column(column, options.group_column):
+            elif not table.groups and table._holds_groups(column, options):
                 table.groups = column.cells
+                # Ids may still show that the folders are patients, and not classes.
                 if options.group_column != "auto":
                     columns.remove(column)
         return table
 
+    def _holds_groups(self, column: Column, options: Input) -> bool:
+        if options.group_column != "auto":
+            return is_named(column, options.group_column)
+        values = set(column.cells) - {""}
+        if not (column.is_titled(GROUP) and values):
+            return False
+        is_of_ids = _normalise_title(column.title or "").endswith("id") or len(values) >= (
+            _FEWEST_NUMBERED_GROUPS
+            if all(re.search(r"\d", one) for one in values)
+            or column.is_titled(re.compile("patient.*"))
+            else _FEWEST_NAMED_GROUPS
+        )
+        # Among other columns of 0 and 1, it is for the choice of the labels to decide.
+        is_a_flag = are_flags(values) and sum(are_flags(c.cells) for c in self.others) > 1
+        if not (is_of_ids or is_a_flag):
+            raise UsageError(
+                f"In {self.path}, the column {abridge([column.title])} has only "
+                f"{abridge(sorted(values))}. If it holds no ids of patients or objects, set "
+                "Input.group_column = None. To keep each of these on one side of the split, set "
+                f"Input.group_column = {column.name!r}."
+            )
+        return is_of_ids
+
     def label_column(
-        self, stated: str | int | None, known: Collection[str], folders: Sequence[str | None]
+        self, stated: Any, known: Collection[str], folders: Sequence[str | None]
     ) -> Column | None:
-        """Chooses the column of labels, and refuses to guess between several.
+        """Returns the one column that can hold the labels, and refuses to choose among several.
 
         `folders` has each row's class folder, where that is likely to be its class.
         """
         if stated is None and len(self.others) == 1 and self.others[0].is_titled_label:
             return self.others[0]
         columns = _join_one_hot([column for column in self.others if any(column.cells)])
-        if stated is not None:
-            if found := [c for c in (*self.others, *columns) if _is_named(c, stated)]:
-                return found[0]
-            if not any(column.is_titled_label for column in columns) and len(columns) < 2:
-                return None
-            raise self._ambiguity_error(
-                f"Input.label_column = {stated!r} is not among them", columns
-            )
         titled = [column for column in columns if column.is_titled_label]
-        columns = [c for c in columns if not (c.is_titled(_NEVER_THE_LABEL) or c.is_titled(GROUP))]
-        if len(self.images) >= _MIN_ROWS_TO_JUDGE:  # Ids, captions and measurements seldom repeat.
-            columns = [c for c in columns if _repeats(c) or _are_classes(c, known)] or columns
+        if stated is not None:
+            joined = [column for column in columns if not column.number]
+            found = [column for column in (*self.others, *joined) if is_named(column, stated)]
+            if len(found) != 1 and (found or titled or len(columns) > 1):
+                raise self.ambiguity(f"Input.label_column = {stated!r} is not one of them", columns)
+            return found[0] if found else None
+        columns = self._possible_labels(columns, known, has_folders=any(folders) and not titled)
+        if any(folders) and not titled and (of_folders := _like_folders(columns, known, folders)):
+            return of_folders
         if any(folders) and not titled:
-            # With one image to a folder, any column of distinct cells would seem to agree.
-            is_informative = len(columns) == 1 or len(set(folders)) < len(folders)
-            like_folders = (c for c in columns if is_informative or _are_classes(c, known))
-            if found := [c for c in like_folders if _are_equivalent(c.cells, folders)]:
-                # A column that puts the folders into fewer classes may be the label instead.
-                coarser = (c for c in columns if _repeats(c) and _is_coarser(c.cells, folders))
-                return next(coarser, found[0])
             columns = [c for c in columns if _repeats(c) or _are_classes(c, known)]
         of_classes = [column for column in columns if _are_classes(column, known)]
-        if not (likely := titled or of_classes or columns):
-            return None
-        if all(_are_equivalent(likely[0].cells, column.cells) for column in likely):
-            alike = [c for c in (*of_classes, *likely) if _are_equivalent(likely[0].cells, c.cells)]
-            words = [c for c in alike if not are_numbers(_distinct_labels(c.cells) - {""})]
-            if words or len({tuple(column.cells) for column in likely}) == 1:
-                return (
-                    likely[0] if likely is titled and likely[0] in words else (words or likely)[0]
-                )
-        if all(map(_are_flags, (column.cells for column in likely))):
-            raise self._ambiguity_error(_SEVERAL_LABELS, likely)
-        odd = [c for column in likely for c in column.cells if not _are_flags([c])]
-        if len(likely) > 2 and len(odd) <= len(likely) < len(self.images):
-            raise self._ambiguity_error(f"they would be one-hot but for {abridge(odd, 3)}", likely)
-        likely = sorted(likely, key=lambda column: not _repeats(column))
-        raise self._ambiguity_error("it is unclear which column holds the labels", likely)
+        return self._only_reading(titled or of_classes or columns, of_classes)
 
-    def _ambiguity_error(self, cause: str, columns: Sequence[Column]) -> UsageError:
-        names = [column.title or column.number for column in columns]
+    def _possible_labels(
+        self, columns: list[Column], known: Collection[str], has_folders: bool
+    ) -> list[Column]:
+        """Leaves out a column for what it holds, and for its title only if that agrees."""
+        nested = [
+            column for column in columns if any(cell.startswith("[{") for cell in column.cells)
+        ]
+        if nested and not (has_folders or any(column.is_titled_label for column in columns)):
+            raise UsageError(
+                f"{self.path} keeps its labels nested in {abridge([nested[0].name])}, which is not "
+                "read here. Export it as CSV, or write a table of path and label, and put that in "
+                "its place."
+            )
+
+        def is_something_else(column: Column) -> bool:
+            are_figures = all(re.fullmatch(r"[-+.\de]*", cell) for cell in set(column.cells))
+            return (
+                column in nested
+                or column.cells is self.groups
+                or (column.is_titled(_MEASUREMENT) and are_figures)
+                or (column.is_titled(_PREDICTION) and has_folders)
+            )
+
+        columns = [column for column in columns if not is_something_else(column)]
+        if len(self.images) < _MIN_ROWS_TO_JUDGE:
+            return columns
+        # Ids, captions and measurements seldom repeat.
+        return [c for c in columns if _repeats(c) or _are_classes(c, known)] or columns
+
+    def _only_reading(self, fitting: list[Column], of_classes: list[Column]) -> Column | None:
+        """Columns that sort the pictures alike are one reading, which is taken in its words."""
+        if not fitting:
+            return None
+        alike = [c for c in (*fitting, *of_classes) if _are_equivalent(fitting[0].cells, c.cells)]
+        words = [c for c in alike if not are_numbers(_distinct_labels(c.cells) - {""})]
+        are_one = all(column in alike for column in fitting)
+        if are_one and (words or len({tuple(column.cells) for column in fitting}) == 1):
+            return (words or fitting)[0]
+        if all(are_flags(column.cells) for column in fitting):
+            raise self.ambiguity(_SEVERAL_LABELS, fitting)
+        odd = [cell for column in fitting for cell in column.cells if not are_flags([cell])]
+        if len(fitting) > 2 and len(odd) <= len(fitting) < len(self.images):
+            raise self.ambiguity(f"they would be one-hot but for {abridge(odd, 3)}", fitting)
+        fitting = sorted(fitting, key=lambda column: not _repeats(column))
+        raise self.ambiguity("it is unclear which holds the labels", fitting)
+
+    def ambiguity(self, cause: str, columns: Sequence[Column]) -> UsageError:
+        settings = " or ".join(f"Input.label_column = {column.name!r}" for column in columns[:8])
         return UsageError(
-            f"{self.path} has the columns {abridge(names, 20)}, and {cause}. Choose one of these "
-            f"columns, as in Input.label_column = {names[0]!r}. {ignore_hint(self.path)}"
+            f"{self.path} has the columns {abridge((c.name for c in columns), 20)}, and {cause}. "
+            f"To choose one, set {settings}. {ignore_hint(self.path)}"
         )
+
+
+def _like_folders(
+    columns: list[Column], known: Collection[str], folders: Sequence[str | None]
+) -> Column | None:
+    """The column that repeats the folders, or else one that would sort them into fewer classes."""
+    # With one image to a folder, any column of distinct cells would seem to agree.
+    is_informative = len(columns) == 1 or len(set(folders)) < len(folders)
+    telling = (column for column in columns if is_informative or _are_classes(column, known))
+    same = next((column for column in telling if _are_equivalent(column.cells, folders)), None)
+    coarser = (c for c in columns if _repeats(c) and _is_coarser(c.cells, folders))
+    return same and next(coarser, same)
 
 
 def ignore_hint(*paths: str) -> str:
@@ -187,14 +246,12 @@ def _normalise_title(title: str) -> str:
     return re.sub(r"[\W_]", "", fold_case(title))
 
 
-def _is_named(column: Column, stated: str | int) -> bool:
-    return stated == column.number or fold_case(str(stated)) == fold_case(column.title or "")
-
-
-def _is_group_column(column: Column, stated: str | int | None) -> bool:
-    if stated == "auto":
-        return column.is_titled(GROUP)
-    return stated is not None and _is_named(column, stated)
+def is_named(column: Column, stated: Any) -> bool:
+    """Whether a setting names it, by its title or position, alone or in a list."""
+    names = stated if isinstance(stated, tuple) else [] if stated is None else [stated]
+    return any(
+        n == column.number or fold_case(str(n)) == fold_case(column.title or "") for n in names
+    )
 
 
 def _image_column(
@@ -207,7 +264,7 @@ def _image_column(
     columns = list(itertools.zip_longest(*rows[:_ROWS_TRIED], fillvalue=""))
     if (stated := options.image_column) is not None:
         numbered = enumerate(columns)
-        named = (n for n, c in numbered for t in c[:20] if _is_named(Column(n + 1, t, ()), stated))
+        named = (n for n, c in numbered for t in c[:20] if is_named(Column(n + 1, t, ()), stated))
         return next(named, None)
     # A lone column of numbers is one of labels.
     if len(columns) == 1 and are_numbers(columns[0][1:]):
@@ -247,24 +304,18 @@ def _is_usual_title(title: str) -> bool:
     return bool(_IMAGE.fullmatch(title) or _LABEL.fullmatch(title))
 
 
-def _parse_splits(column: Column, path: str, as_earlier_release: bool) -> list[str]:
+def _parse_splits(column: Column, path: str) -> list[str]:
     """Returns each row's split, or an empty list if this is not a column of splits."""
     title, distinct = _normalise_title(column.title or ""), set(column.cells) - {""}
     is_titled = column.is_titled(_SPLIT)
-    # Earlier releases knew such a column only by its title.
-    if len(distinct) > len(column.cells) / 2 + 3 or (as_earlier_release and not is_titled):
+    if len(distinct) > len(column.cells) / 2 + 3:
         return []
     roles = {cell: (name := split_names.parse_name(cell)) and name.role for cell in distinct}
     if title in ("isvalid", "istrain"):
         roles = {
             c: "train" if _is_true(c) == (title == "istrain") else "validation" for c in distinct
         }
-    if (
-        title in ("split", "partition")
-        and distinct
-        and not as_earlier_release
-        and are_numbers(distinct)
-    ):
+    if title in ("split", "partition") and distinct and are_numbers(distinct):
         raise UsageError(
             f"{path} gives its splits as numbers, which do not say which is for training. Write "
             f"train, val and test in the column {printable(column.title or '')}. "
@@ -278,7 +329,7 @@ def _parse_splits(column: Column, path: str, as_earlier_release: bool) -> list[s
 
 def _join_one_hot(columns: list[Column]) -> list[Column]:
     """Replaces one-hot columns, if there are any, with one column of their titles."""
-    flags = [column for column in columns if column.title and _are_flags(column.cells)]
+    flags = [column for column in columns if column.title and are_flags(column.cells)]
     rows = zip(*(column.cells for column in flags), strict=True)
     marked = [
         [c.title or "" for c, cell in zip(flags, row, strict=True) if _is_true(cell)]
@@ -340,7 +391,7 @@ def _distinct_labels(cells: Iterable[str]) -> set[str]:
     return set(interpret_cells(cells).values())
 
 
-def _are_flags(cells: Iterable[str]) -> bool:
+def are_flags(cells: Iterable[str]) -> bool:
     return {value.lower() for value in _distinct_labels(cells)} <= {"", "0", "1", "true", "false"}
 
 
@@ -356,15 +407,16 @@ def parse_labels(cells: Sequence[str], known: Collection[str], path: str, title:
     """
     meaning = interpret_cells(cells, known)
     if several := _find_multi_label(set(meaning.values()) - {""}, known, title):
-        raise several_labels_error(path, f"such as {printable(several)}")
+        setting = name_the_classes(filter(None, meaning.values()))
+        remedy = f" If that is the name of one class, {setting}."
+        raise several_labels_error(path, f"such as {printable(several)}", remedy)
     return [meaning[cell] for cell in cells]
 
 
-def several_labels_error(path: str, example: str) -> UsageError:
+def several_labels_error(path: str, example: str, other_remedy: str = "") -> UsageError:
     return UsageError(
         f"{path} cannot be used, as {_SEVERAL_LABELS} ({example}). Set that, or keep one label "
-        "for each picture. If that is the name of one class, list the classes in a file and set "
-        "Input.class_list."
+        f"for each picture.{other_remedy}"
     )
 
 

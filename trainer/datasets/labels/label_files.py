@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import posixpath
 import re
 from collections.abc import Iterable
@@ -11,6 +12,7 @@ from trainer import storage
 from trainer.datasets import listing, split_names
 from trainer.datasets.labels.image_names import stem
 from trainer.datasets.labels.table import SUFFIXES, read_rows
+from trainer.storage import outputs
 
 Box = tuple[float, float, float, float]
 """xmin, ymin, xmax, ymax, in pixels."""
@@ -65,7 +67,7 @@ class LabelFile(NamedTuple):
                 if n.lower().rpartition(".")[0] not in stems
             ]
             found += [f for f in files if len(files) <= _MOST_IN_A_FOLDER or f.has_label_file_name]
-        return found
+        return [file for file in found if not _is_our_table(file.path)]
 
     @property
     def name(self) -> str:
@@ -74,6 +76,12 @@ class LabelFile(NamedTuple):
     @property
     def has_label_file_name(self) -> bool:
         return bool(self.role or re.search("label|data|annotations|split|truth", self.name.lower()))
+
+
+def _is_our_table(path: str) -> bool:
+    with contextlib.suppress(OSError):
+        return path.lower().endswith(".csv") and outputs.is_of_kind(path, outputs.TABLES)
+    return False
 
 
 def keep_same_family(files: list[LabelFile], chosen: Iterable[str]) -> list[LabelFile]:

@@ -55,16 +55,10 @@ class Labeller:
     """
 
     def __init__(
-        self,
-        places: Sequence[str],
-        known: Sequence[str],
-        options: Input,
-        notes: list[str],
-        earlier_classes: Sequence[str] = (),
+        self, places: Sequence[str], known: Sequence[str], options: Input, notes: list[str]
     ) -> None:
-        self._earlier = earlier_classes
         self._places, self._options, self._notes, self.known = places, options, notes, known
-        self.numbering = Numbering(places, options, notes, bool(earlier_classes))
+        self.numbering = Numbering(places, options, notes)
         self._listed = class_lists.stated_names(options)
         self._folders_are_classes, self._doubts = True, list[str]()
         self._titles: set[str | None] = set()
@@ -98,11 +92,7 @@ class Labeller:
 
         with _ignore_errors_if_unneeded(splits):
             try:
-                table = (
-                    Table.read(file.path, is_known, self._options, bool(self._earlier))
-                    if splits
-                    else None
-                )
+                table = Table.read(file.path, is_known, self._options) if splits else None
             except UsageError:
                 if file.has_label_file_name or listing.names_images(file.path):
                     raise
@@ -154,7 +144,7 @@ class Labeller:
         if (column := table.label_column(self._options.label_column, self.known, firm)) is None:
             return
         self._titles |= {column.title} - {None}
-        names = {*self.known, *filter(None, folders), *self._listed, *self._earlier}
+        names = {*self.known, *filter(None, folders), *self._listed}
         labels = parse_labels(column.cells, names, table.path, column.title or "")
         for row, split, number in rows:
             given = split.labels_by_source.setdefault(table.path, {})
@@ -231,7 +221,7 @@ class Labeller:
             self._doubts.append(
                 f"The classes may be the folders, such as {some_folders}, or the labels in {path}, "
                 f"such as {abridge(sorted(labels), 3)}. To go by the table, set Input.label_column "
-                f"= {column.title or column.number!r}. {ignore_hint(path)}"
+                f"= {column.name!r}. {ignore_hint(path)}"
             )
 
     def _note_unmatched_rows(
@@ -284,7 +274,7 @@ class Labeller:
         """Sets a split's final labels, and refuses sources that disagree."""
         if split.folder_labels and (self._folders_are_classes or not split.labels_by_source):
             split.labels, split.source = split.folder_labels, BY_FOLDER
-            if not (self._listed and are_numbers(set(split.labels))):
+            if not (self._listed and are_numbers(split.labels)):
                 return
             split.labels_by_source = {BY_FOLDER: dict(enumerate(split.labels))}
             self.numbering.note_numbers({*split.labels, *self.known})
@@ -305,7 +295,10 @@ class Labeller:
         self, path: str, labels: set[str], split: SplitRows
     ) -> tuple[dict[str, str], str]:
         """Returns the class that each label means, and a phrase that says how numbers were read."""
-        if not (labels and are_numbers(labels)):
+        are_names = labels <= {*self._listed} or (
+            labels <= {*self.known} and not are_numbers(self.known)
+        )
+        if are_names or not are_numbers(labels):
             match = class_matcher(self.known or sorted(labels))
             return {label: match(label) for label in labels}, ""
         known = [] if self._listed and are_numbers(self.known) else self.known

@@ -9,8 +9,17 @@ import json
 import re
 import warnings
 from collections.abc import Collection, Sequence
+from typing import Any
 
-from trainer.datasets.labels.columns import GROUP, ONE_HOT, Column, Table, interpret_cells
+from trainer.datasets.labels.columns import (
+    GROUP,
+    ONE_HOT,
+    Column,
+    Table,
+    are_flags,
+    interpret_cells,
+    is_named,
+)
 from trainer.datasets.labels.label_sets import LabelSet
 from trainer.errors import UsageError, abridge, printable
 
@@ -25,26 +34,34 @@ _NAME_THE_CLASSES = "If it is one name, list the classes in a file and set Input
 
 
 def read_label_sets(
-    table: Table, stated: str | int | None, known: Collection[str], notes: list[str]
+    table: Table, stated: Any, known: Collection[str], notes: list[str]
 ) -> Column | None:
     """Returns each row's `LabelSet`, or "" where it is unlabelled, if the table has labels.
 
     The `known` names are labels whatever they look like.
     """
-    filled = (column for column in table.others if any(column.cells))
-    columns = [c for c in filled if not (c.is_titled(GROUP) or c.is_titled(_FOLD))]
-    if stated in (None, ONE_HOT) and (stated or not any(c.is_titled_label for c in columns)):
-        if len(numbered := [c for c in columns if c.is_titled(_NUMBERED)]) > 1 and not all(
-            map(_is_mostly_flags, numbered)
-        ):
+    columns = [c for c in table.others if any(c.cells) and c.cells is not table.groups]
+    # Folds count from 0 too, and go further.
+    flags = [
+        c for c in columns if _is_mostly_flags(c) and (are_flags(c.cells) or not c.is_titled(_FOLD))
+    ]
+    if isinstance(stated, tuple):
+        if len(chosen := [c for c in table.others if is_named(c, stated)]) != len(stated):
+            raise table.ambiguity(f"not all of {abridge(stated)} are among them", table.others)
+        return Column(0, ONE_HOT, _from_flags(table, chosen, notes))
+    has_titled = any(c.is_titled_label and c not in flags for c in columns)
+    if stated == ONE_HOT or not (stated or has_titled):
+        numbered = [column for column in columns if column.is_titled(_NUMBERED)]
+        if len(numbered) > 1 and not all(map(_is_mostly_flags, numbered)):
             rows = zip(*(column.cells for column in numbered), strict=True)
             meaning = interpret_cells({cell for c in numbered for cell in c.cells}, known)
             sets = [LabelSet.of(filter(None, map(meaning.get, row))) for row in rows]
             return Column(0, numbered[0].title, sets)
-        flags = list(filter(_is_mostly_flags, columns))
-        if len(flags) > 1 or (flags and flags == columns and flags[0].title):
+        if len(flags) > 1 or (
+            flags and flags == columns and flags[0].title and not flags[0].is_titled_label
+        ):
             if not stated:
-                _check_no_rival(table, [column for column in columns if column not in flags])
+                _check_no_rival(table, flags, [column for column in columns if column not in flags])
             return Column(0, ONE_HOT, _from_flags(table, flags, notes))
     if (column := table.label_column(stated, known, [])) is None:
         return None
@@ -65,17 +82,26 @@ def check_no_flags(path: str, lists: Collection[Sequence[object]]) -> None:
         )
 
 
-def _check_no_rival(table: Table, others: list[Column]) -> None:
-    """Beside columns of 0 and 1, one that holds sets of names may be the labels just as well."""
+def _check_no_rival(table: Table, flags: list[Column], others: list[Column]) -> None:
+    """Refuses columns of 0 and 1 that need not all be labels, or need not be the labels at all."""
+    for column in flags:
+        if column.is_titled_label or column.is_titled(GROUP) or column.is_titled(_FOLD):
+            rest = [other.name for other in flags if other is not column]
+            raise UsageError(
+                f"In {table.path}, {abridge([column.name])} may be a label like the other columns "
+                f"of 0 and 1, or what its title says. If it is a label, set Input.label_column = "
+                f"{ONE_HOT!r}. Otherwise set Input.label_column = "
+                f"{column.name if column.is_titled_label else rest!r}."
+            )
     for column in others:
         cells = set(column.cells)
         parts = [part for cell in cells for part in re.findall(r"[^\W\d][^;|,\]'\"]*", cell)]
         has_sets = any(re.search(r"[;|,]", cell) for cell in cells)
         if has_sets and 0 < len(set(parts)) <= 0.6 * len(parts):
             raise UsageError(
-                f"In {table.path}, the labels may be in {abridge([column.title or column.number])} "
+                f"In {table.path}, the labels may be in {abridge([column.name])} "
                 "or in the columns of 0 and 1. Set Input.label_column = "
-                f"{column.title or column.number!r}, or to {ONE_HOT!r}."
+                f"{column.name!r}, or to {ONE_HOT!r}."
             )
 
 

@@ -22,12 +22,8 @@ from trainer.errors import LayoutError, UsageError, abridge
 class Numbering:
     """Collects what the data says about numeric labels, and turns them into class names."""
 
-    def __init__(
-        self, places: Sequence[str], options: Input, notes: list[str], may_guess: bool = False
-    ) -> None:
-        """`may_guess` keeps the guess with which an earlier release began a run."""
+    def __init__(self, places: Sequence[str], options: Input, notes: list[str]) -> None:
         self._places, self._options, self._notes = places, options, notes
-        self._may_guess = may_guess
         self._numberings: list[tuple[str, dict[int, str]]] = []
         """The numberings learnt from lists whose images lie in class folders, with their paths."""
         self._numbers: set[int] = set()
@@ -95,8 +91,7 @@ class Numbering:
                 "Correct Input.label_base, or write class names instead."
             )
         # Only ImageNet has a standard numbering.
-        is_settled = self._options.label_base is not None or list(classes) == imagenet_classes()
-        if not (is_settled or self._may_guess):
+        if self._options.label_base is None and list(classes) != imagenet_classes():
             raise UsageError(
                 f"Nothing says what the numbers in {path} mean. Set Input.class_list to a file "
                 "with a class name a line. Or, if they are positions among the classes sorted by "

@@ -99,7 +99,7 @@ def _score_delimiter(text: str, delimiter: str) -> tuple[int, int]:
 
 def _split_rows(text: str, delimiter: str) -> Iterator[list[str]]:
     if delimiter == " ":
-        rows: Iterator[list[str]] = map(_split_at_spaces, text.split("\n"))
+        rows: Iterator[list[str]] = iter(_in_columns(list(map(_split_at_spaces, text.split("\n")))))
     else:
         rows = csv.reader(
             io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True
@@ -108,6 +108,16 @@ def _split_rows(text: str, delimiter: str) -> Iterator[list[str]]:
         cells = [_unquote(cell.strip()) for cell in row]
         if any(cells) and not cells[0].startswith("# "):
             yield cells
+
+
+def _in_columns(rows: list[list[str]]) -> list[list[str]]:
+    """No class's name holds a run of spaces, or starts with a fraction, so those part columns."""
+    lasts = [row[-1] for row in rows if len(row) > 1]
+    if not any(re.search(r"\s\s|^-?\d+\.\d+\s", last) for last in lasts):
+        return rows
+    are_words = len({len(row) + len(row[-1].split()) for row in rows if len(row) > 1}) == 1
+    gap = r"\s+" if are_words else r"\s{2,}"
+    return [[*row[:-1], *re.split(gap, row[-1])] if len(row) > 1 else row for row in rows]
 
 
 def _split_at_spaces(line: str) -> list[str]:

@@ -16,9 +16,10 @@ import numpy as np
 from trainer import storage
 from trainer.config import Input
 from trainer.config.sections import AS_STORED
-from trainer.datasets import pictures
+from trainer.datasets import pictures, sanity
 from trainer.datasets.discovery import discover, index_and_check
 from trainer.datasets.formats import decoded
+from trainer.datasets.identities import identify
 from trainer.datasets.image_set import FEW_CLASSES_A_SHARD, ImageSet
 from trainer.datasets.labels.image_names import stem
 from trainer.datasets.pixel_files import PixelIndex
@@ -31,7 +32,6 @@ from trainer.datasets.split import Catalogue
 from trainer.datasets.workers import in_parallel
 from trainer.errors import UsageError
 from trainer.monitor import Monitor, format_bytes
-from trainer.records.digests import packed, unpacked
 from trainer.records.manifest import (
     MANIFEST_NAME,
     DecodedManifest,
@@ -41,6 +41,7 @@ from trainer.records.manifest import (
     PrepareJob,
     Shard,
 )
+from trainer.records.pictures import NO_ROWS, packed, rows_of_files, unpacked
 
 log = logging.getLogger(__name__)
 
@@ -68,17 +69,18 @@ def prepare(
 ) -> dict[str, Any]:
     destination = storage.absolute(destination)
     begun = Manifest.read_if_present(storage.join(destination, MANIFEST_NAME))
-    begun_job = begun or dest.read_job(destination)
-    # Earlier releases did not record their pixel settings.
-    by_earlier_release = None if begun_job and begun_job.pixels else begun_job
-    options = _keep_earlier_pixel_settings(options, by_earlier_release)
+    # Its pictures stay in their splits, whichever release chose those.
+    earlier = [
+        rows_of_files(unpacked(split.digests, "<u8"), name)
+        for name, split in (begun.splits.items() if begun else ())
+    ]
     request = Request(
         dataclasses.replace(options.input, data_dir=source_path)
         if options.input.class_list
         else options.input,
         monitor=monitor,
         unsplit_as="validation",
-        keeps_earlier_splits=bool(by_earlier_release),
+        earlier=np.concatenate([NO_ROWS, *earlier]),
     )
     named = source_path == "imagenette" and not os.path.exists(source_path)
     is_archive = os.path.isfile(source_path) and source_path.lower().endswith((".tgz", ".tar.gz"))
@@ -116,21 +118,6 @@ def prepare(
     }
 
 
-def _keep_earlier_pixel_settings(
-    options: Options, earlier: Manifest | PrepareJob | None
-) -> Options:
-    """Keeps an earlier release's pixel settings for data that it began to prepare."""
-    if not earlier:
-        return options
-    own: dict[str, Any] = {key.removeprefix("Input."): value for key, value in AS_STORED.items()}
-    own = {
-        k: v
-        for k, v in (own | {"upright": earlier.upright}).items()
-        if getattr(options.input, k) == "auto"
-    }
-    return dataclasses.replace(options, input=dataclasses.replace(options.input, **own))
-
-
 def _pixel_settings(images: ImageSet, options: Input) -> dict[str, Any]:
     own = {key: getattr(options, key.removeprefix("Input.")) for key in AS_STORED}
     return json.loads(json.dumps(own | images.pixel_settings | {"Input.shrink_to": None}))
@@ -157,6 +144,10 @@ def _convert(
     for doubt in (*notes, *images.doubts):
         if doubt != images.class_order_doubt:
             log.warning(doubt)
+    if not (images.identities or images.is_official_imagenet):
+        images.identities = {name: identify(images, name, request) for name in images.splits}
+        sanity.check_pictures(images, request)
+        images.require()
     job = PrepareJob(
         source=images.fingerprint(),
         seed=options.seed,
@@ -168,7 +159,7 @@ def _convert(
     )
     manifest_path = storage.join(destination, MANIFEST_NAME)
     if earlier := Manifest.read_if_present(manifest_path):
-        _check_same_job(earlier, job, destination, images.classes)
+        _check_same_job(earlier, job, destination, images)
         for name, split in earlier.splits.items():
             listed = images.splits[name].catalogue(scratch, request.monitor)
             tasks = _shard_tasks(source, images, name, listed, destination, options)
@@ -201,8 +192,9 @@ def _convert(
             "per_class": np.sum([one.per_class for one in finished], 0).tolist(),
             "shards": shards,
         }
-        if not images.is_official_imagenet and all(one.digests for one in finished):
-            splits[name]["digests"] = packed(d for one in finished for d in unpacked(one.digests))
+        splits[name]["pictures"] = packed(
+            np.concatenate([unpacked(one.pictures) for one in finished])
+        )
         if options.decoded:
             splits[name]["index"] = _write_index(name, shards, destination)
             if not storage.is_remote(destination):
@@ -213,6 +205,7 @@ def _convert(
         "splits": splits,
         "skipped": skipped,
         "notes": notes,
+        "caveats": images.caveats,
         **job.model_dump(),
     }
     manifest = DecodedManifest(format="decoded", **fields) if job.decoded else Manifest(**fields)
@@ -220,20 +213,21 @@ def _convert(
     return manifest
 
 
-def _check_same_job(
-    earlier: Manifest, job: PrepareJob, destination: str, classes: list[str]
-) -> None:
+def _check_same_job(earlier: Manifest, job: PrepareJob, destination: str, images: ImageSet) -> None:
     made = earlier.model_dump() | {"decoded": earlier.format == "decoded"}
     differing = [
         name
         for name in ("seed", "short_side", "decoded", "upright", "pixels")
         if made[name] != getattr(job, name) and (name != "pixels" or earlier.pixels)
     ]
-    if differing or (earlier.source, earlier.classes) != (job.source, classes):
+    # Converting each shard again shows any other change, and names the picture.
+    counts = {name: split.images + split.skipped for name, split in earlier.splits.items()}
+    now = images.classes, {name: split.images for name, split in images.splits.items()}
+    if differing or (earlier.classes, counts) != now:
         how = (
             f"with {differing[0]} = {made[differing[0]]}"
             if differing
-            else "from other images or labels than the source has now"
+            else f"by its {MANIFEST_NAME} from other images or labels than the source has now"
         )
         raise UsageError(
             f"{destination} holds another prepared data set, made {how}. Choose another DEST."
@@ -306,7 +300,7 @@ def _shard_tasks(
 ) -> Iterator[ShardTask]:
     """Shuffles a split, and yields the task of writing each of its shards."""
     boxes = source.boxes(name)
-    digests = unpacked(images.manifest.splits[name].digests if images.manifest else "")
+    rows = images.identities.get(name, NO_ROWS)
     # Even a small set gets a few shards, for several cores to write and several workers to read.
     fewest = min(listed.images // 100, 64 if options.decoded else 8)
     count = max(math.ceil(listed.images / _IMAGES_PER_SHARD[name]), fewest, 1)
@@ -328,7 +322,7 @@ def _shard_tasks(
             pictures.AS_STORED
             if images.is_converted
             else images.reading(options.input)._replace(shrink_to=None),
-            digests[indices].tolist() if len(digests) else (),
+            rows[indices] if len(rows) else rows,
         )
 
 

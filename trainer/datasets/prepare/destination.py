@@ -66,9 +66,10 @@ def read_job(destination: str) -> PrepareJob | None:
 def begin(destination: str, job: PrepareJob) -> None:
     """Records the job, and refuses to continue a different one."""
     earlier = read_job(destination)
-    if earlier and job != earlier.model_copy(update={"pixels": earlier.pixels or job.pixels}):
+    if earlier and job != earlier:
         raise UsageError(
-            f"{destination} was begun from another source or with other options. "
+            f"{destination} was begun from another source, with other options, "
+            "or by another release. "
             "Remove it to start again, or choose another DEST."
         )
     job.write(_job_path(destination))

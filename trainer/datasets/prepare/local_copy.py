@@ -9,6 +9,7 @@ import os
 
 from trainer import storage
 from trainer.config import Input
+from trainer.datasets.cache import private_folder
 from trainer.datasets.discovery import discover
 from trainer.datasets.prepare.convert import Options, prepare
 from trainer.datasets.source import Request
@@ -84,6 +85,7 @@ def _convert_once(shards: str, destination: str, form: Form, request: Request) -
     with open(lock_file, "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)  # Workers on one machine share the copy.
         if not os.path.exists(os.path.join(destination, MANIFEST_NAME)):
+            private_folder(destination)
             reading = Input(
                 skip_damaged=request.options.skip_damaged,
                 max_damaged_share=request.options.max_damaged_share,

@@ -11,6 +11,8 @@ import tempfile
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from trainer import storage
 from trainer.datasets import pictures, samples, tfrecord
 from trainer.datasets.formats.decoded import file_sha256
@@ -22,8 +24,8 @@ from trainer.datasets.samples import Item
 from trainer.datasets.tfrecord import BOX_KEYS, CLASSIC_KEYS, SYNSET_KEY
 from trainer.datasets.viewer import Reading
 from trainer.errors import UsageError, printable
-from trainer.records import digests
 from trainer.records.manifest import PREPARING, FinishedShard, Shard
+from trainer.records.pictures import packed
 from trainer.storage.local import errors_naming
 
 
@@ -39,8 +41,8 @@ class ShardTask:
     skip_damaged: bool
     decoded: bool
     reading: Reading
-    digests: Sequence[int]
-    """The digests of the items' originals, if the source is itself prepared."""
+    pictures: np.ndarray
+    """The items' rows, if they have been identified."""
     expected: Shard | None = None
     """The shard's entry in a finished manifest. If it is set, only a damaged shard is replaced."""
 
@@ -65,7 +67,7 @@ def write_shard(task: ShardTask) -> FinishedShard:
     scratch = tempfile.gettempdir() if remote else storage.join(task.destination, PREPARING)
     partial = os.path.join(scratch, f"{task.name}.{os.getpid() if remote else 0}.partial")
     digest, per_class, skipped, with_boxes = hashlib.sha256(), [0] * len(task.classes), [], 0
-    convert, entries, identities = _encode_pixels if task.decoded else _encode_record, [], []
+    convert, entries, kept = _encode_pixels if task.decoded else _encode_record, [], []
     path = storage.join(task.destination, task.name)
     store = storage.store_for(path)
     sound = bool(task.expected and store.exists(path) and file_sha256(path) == task.expected.sha256)
@@ -75,7 +77,7 @@ def write_shard(task: ShardTask) -> FinishedShard:
         store.open(path) if sound else io.BytesIO() as earlier,
     ):
         for number, item in enumerate(task.items):
-            sample, identity = _read_sample(item, task)
+            sample = _read_sample(item, task)
             stored = sample if isinstance(sample, samples.Fault) else convert(sample, task)
             if isinstance(stored, samples.Fault):
                 if not task.skip_damaged:
@@ -88,7 +90,7 @@ def write_shard(task: ShardTask) -> FinishedShard:
             digest.update(stored.content)
             per_class[stored.label] += 1
             with_boxes += stored.has_boxes
-            identities.append(task.digests[number] if task.digests else identity)
+            kept.append(number)
             entries += [stored.entry] if stored.entry else []
         size = file.tell()
     if task.expected and digest.hexdigest() != task.expected.sha256:
@@ -107,24 +109,23 @@ def write_shard(task: ShardTask) -> FinishedShard:
         with_boxes=with_boxes,
         skipped=skipped,
         mended=bool(task.expected and not sound),
-        digests=digests.packed(identities),
+        pictures=packed(task.pictures[kept]) if len(task.pictures) else "",
     )
     finished.write(receipt_path(task.destination, task.name))
     return finished
 
 
-def _read_sample(item: Item, task: ShardTask) -> tuple[samples.Sample | samples.Fault, int]:
-    """Returns the image as a viewer shows it, and the digest of its file."""
+def _read_sample(item: Item, task: ShardTask) -> samples.Sample | samples.Fault:
+    """Returns the image as a viewer shows it."""
     sample = samples.read_item(item, task.records)
     if isinstance(sample, samples.Fault):
         if not task.records:  # The file is gone or forbidden, which --skip_damaged must not hide.
             raise UsageError(f"{sample} Restore it, and run the same command again.")
-        return sample, 0
-    identity = digests.digest(io.BytesIO(sample.content))
+        return sample
     with contextlib.suppress(pictures.BadImage):  # Encoding it then reports the fault.
         shown = pictures.as_shown(sample.content, task.reading)
         sample = dataclasses.replace(sample, content=shown)
-    return sample, identity
+    return sample
 
 
 def _source_changed_error(task: ShardTask, which: str) -> UsageError:
