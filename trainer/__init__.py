@@ -132,13 +132,18 @@ def evaluate(config: Config) -> dict[str, Any]:
 
 
 @failed_import_explained()
-def predict(config: Config, files: _Path | Iterable[_Path], top: int = 5) -> dict[str, Any]:
-    """The likeliest classes of image files, and of those in folders."""
+def predict(
+    config: Config, files: _Path | Iterable[_Path], top: int = 5, *, listed: bool = True
+) -> dict[str, Any]:
+    """The likeliest classes of image files, and of those in folders.
+
+    `listed=False` leaves the classes out of the result, for a table too large for memory.
+    """
     from trainer.inference.predict import predict
 
     paths = [files] if isinstance(files, str | os.PathLike) else files
     with _callers_random_state_kept():
-        return predict(config, [os.fspath(path) for path in paths], top, current_monitor())
+        return predict(config, [os.fspath(path) for path in paths], top, current_monitor(), listed)
 
 
 @failed_import_explained()

@@ -83,6 +83,7 @@ FORMS = {
         ],
     ),
     "floats": flags("1.0", "0.0"),
+    "exponents": flags("1.00E+00", "0.00E+00"),
     "words": flags("TRUE", "FALSE"),
     "crosses": flags("x", ""),
     "signs": flags(1, -1),

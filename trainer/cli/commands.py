@@ -160,7 +160,9 @@ def evaluate(arguments: Namespace) -> Outcome:
 
 
 def predict(arguments: Namespace) -> Outcome:
-    result = trainer.predict(_config(arguments), arguments.images, arguments.top)
+    config = _config(arguments)
+    listed = arguments.json or not config.run.csv_file
+    result = trainer.predict(config, arguments.images, arguments.top, listed=listed)
     lines = []
     for prediction in [] if result["csv"] else result["predictions"]:
         lines.append(printable(prediction["file"]))

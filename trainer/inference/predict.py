@@ -26,8 +26,13 @@ from trainer.version import VERSION
 _BATCH = 32
 
 
-def predict(config: Config, paths: Sequence[str], top: int, monitor: Monitor) -> dict[str, Any]:
-    """An image that cannot be read is named among the `problems`, and the others go on."""
+def predict(
+    config: Config, paths: Sequence[str], top: int, monitor: Monitor, listed: bool = True
+) -> dict[str, Any]:
+    """An image that cannot be read is named among the `problems`, and the others go on.
+
+    Unless they are `listed`, the predictions keep only their files, and take little memory.
+    """
     if top < 1:
         raise UsageError("top must be at least 1.")
     files = [file for path in paths for file in images_at(path)]
@@ -77,7 +82,7 @@ def predict(config: Config, paths: Sequence[str], top: int, monitor: Monitor) ->
             embeddings += [computed["embeddings"].numpy()] if embeddings_file else []
             for (file, pixels), row in zip(readable, probabilities, strict=True):
                 prediction = _prediction(file, row, classes, top, options.multi_label)
-                predictions.append(prediction)
+                predictions.append(prediction if listed else {"file": file})
                 write_row(prediction, row)
                 if maps:
                     shown = prediction.get("labels") or [prediction["top"][0]["class"]]

@@ -27,6 +27,7 @@ from trainer.datasets.image_set import READING_VERSION, ImageSet
 from trainer.datasets.labels import class_lists
 from trainer.datasets.labels.classes import are_imagenets, are_numbers, fold_case
 from trainer.datasets.labels.columns import ONE_HOT
+from trainer.datasets.labels.image_names import stem
 from trainer.datasets.labels.label_files import LabelFile
 from trainer.datasets.labels.label_sets import LabelSet, members
 from trainer.datasets.labels.labelling import BY_FOLDER
@@ -45,10 +46,13 @@ from trainer.records.pictures import (
 )
 from trainer.records.run import Credit, DataDescription, RunFolder
 from trainer.runs import migrations, recorded_data
+from trainer.storage.text import read_text
 
 log = logging.getLogger(__name__)
 
 _MAX_DEPTH, _MAX_SUBFOLDERS = 6, 50
+_ALIGNED = 2
+"""The first of several columns that runs of spaces part."""
 
 
 def is_current(folder: RunFolder) -> bool:
@@ -155,6 +159,8 @@ def _readings(request: Request, data: DataDescription, files: dict) -> Iterator[
                 return
             listed = {name: rows for name, rows in images.table.items() if name != "test"}
             every_file = {name: _with_every_file(rows, options) for name, rows in listed.items()}
+            if changes.get("label_column") == _ALIGNED:
+                listed = {name: _with_rest_of_line(rows) for name, rows in listed.items()}
             for table in (listed, every_file):
                 yield from _divided(images, table, data, files, staged)
 
@@ -163,7 +169,7 @@ def _other_settings(options: Input, data: DataDescription) -> Iterator[dict[str,
     """Settings under which today's rules may read the data as the earlier ones did."""
     names = {} if are_numbers(data.classes) else {"class_list": tuple(data.classes)}
     yield from ({}, {"group_column": None}, names, {"label_base": 0})
-    for column in (ONE_HOT, "label", "class", "target"):
+    for column in (ONE_HOT, "label", "class", "target", _ALIGNED):
         yield {"label_column": column, "group_column": None}
     level = [storage.absolute(options.data_dir or ".")]
     with contextlib.suppress(UsageError):
@@ -210,6 +216,14 @@ def _with_every_file(rows: SplitRows, options: Input) -> SplitRows:
     return dataclasses.replace(
         every, labels=every.folder_labels or [""] * len(names), groups=rows.groups
     )
+
+
+def _with_rest_of_line(rows: SplitRows) -> SplitRows:
+    """Columns that spaces part were once one label."""
+    tables = filter(storage.store_for(rows.folder).exists, rows.labels_by_source)
+    lines = (line.split(None, 1) for path in tables for line in read_text(path).split("\n"))
+    rest = {stem(cells[0]): cells[-1].strip() for cells in lines if cells}
+    return dataclasses.replace(rows, labels=[rest.get(stem(name), "") for name in rows.names])
 
 
 def _divided(

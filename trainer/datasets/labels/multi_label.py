@@ -27,6 +27,7 @@ _NUMBERED = re.compile(r"(label|class|tag|category)\d+")
 _FOLD = re.compile(r"k?fold(id)?")
 _VERDICT = re.compile(r"confidence|(is)?present|presence|value|answer|positive")
 _TRUE, _FALSE = {"1", "+1", "true", "yes", "y", "x"}, {"", "0", "false", "no", "n"}
+_NO_FRACTION = re.compile(r"(?<=\d)([.,]0+)?(e[-+]?0+)?$")
 _BRACKETED = re.compile(r"\[.*]|\{.*}|\((['\"].*|[\d\s,]*)\)", re.DOTALL)
 _QUOTED = re.compile(r""""((?:[^"\\]|\\.)*)"|'((?:[^'\\]|\\.)*)'""")
 _SEPARATORS = "\n;|,"
@@ -118,7 +119,7 @@ def _check_no_denials(table: Table, columns: list[Column]) -> None:
 
 def _flags(column: Column) -> dict[str, str]:
     """Returns each distinct cell in lower case, with whole numbers spelt plainly."""
-    return {cell: re.sub(r"(?<=\d)[.,]0+$", "", cell.lower()) for cell in set(column.cells)}
+    return {cell: _NO_FRACTION.sub("", cell.lower()) for cell in set(column.cells)}
 
 
 def _is_mostly_flags(column: Column) -> bool:
