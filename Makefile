@@ -37,6 +37,8 @@ bench: $(READY) $(PEERS)
 	$(BIN)/python -m benchmarks.decoded_scale "$(JPEGS)"
 	$(BIN)/python -m benchmarks.augmentation "$(JPEGS)" --only speed
 	$(BIN)/python -m benchmarks.step_speed
+	$(BIN)/python -m benchmarks.cpu_speed
+	$(BIN)/python -m benchmarks.cpu_speed --precision mixed_bfloat16
 	$(BIN)/python -m benchmarks.loop_speed "$(JPEGS)"
 	$(BIN)/python -m benchmarks.step_cost
 

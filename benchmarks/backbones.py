@@ -13,7 +13,7 @@ from random import Random
 
 from PIL import Image
 
-from benchmarks.interleave import ROOT, apart, peer
+from benchmarks.interleave import FLOAT32, ROOT, apart, peer
 
 PER_CLASS = 20
 # The best of three settings on the tuning set, with our crops.
@@ -68,7 +68,7 @@ def ours(data: Path, run: Path, given: argparse.Namespace, seed: int) -> dict:
     bindings = [f"Input.image_size={given.size}", f"Recipe.seed={seed}", "Run.eval_every_epochs=99"]
     flags = [f"--gin_param={binding}" for binding in bindings + given.gin_param]
     flags += [f"--weights={given.weights}", f"--data_dir={data}", f"--model_dir={run}"]
-    return apart("-m", "trainer", "train", "--json", *flags)
+    return apart("-m", "trainer", "train", "--json", FLOAT32, *flags)
 
 
 def cpu_minutes() -> float:

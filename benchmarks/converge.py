@@ -7,7 +7,7 @@ import argparse
 from pathlib import Path
 
 import trainer
-from benchmarks.interleave import apart, peer, result_of, start
+from benchmarks.interleave import FLOAT32, apart, peer, result_of, start
 from trainer.runtime.cluster import loopback_cluster
 
 RECIPE = "benchmarks/tiny_imagenet.gin"
@@ -63,7 +63,9 @@ def train(data: Path, run: Path, gin_file: str, bindings: list[str], workers: in
     flags = [f"--data_dir={data}", f"--model_dir={run}", f"--gin_file={gin_file}"]
     flags += [f"--gin_param={binding}" for binding in bindings]
     environments = loopback_cluster(workers) if workers > 1 else [{}]
-    started = [start("-m", "trainer", "train", "--json", *flags, **env) for env in environments]
+    started = [
+        start("-m", "trainer", "train", "--json", FLOAT32, *flags, **env) for env in environments
+    ]
     summary, *_ = map(result_of, started)
     plain = summary["plain_top_1"]
     label = "" if plain is None else f" ({summary['evaluation']}; plain {plain:.1%})"

@@ -32,12 +32,15 @@ def ours(network: str, work: str, precision: str) -> Callable[[], object]:
     config = trainer.load_config([], settings)
     import tensorflow as tf
 
+    from trainer.models import cpu_kernels
     from trainer.models.factory import build_model
     from trainer.training.feed import noise
 
     if work == "forward":
-        model = build_model(config, 1000, precision)
-        return functools.partial(tf.function(model), tf.random.normal([BATCH, 224, 224, 3]))
+        model = cpu_kernels.enabled()(build_model(config, 1000, precision).call)
+        return functools.partial(
+            tf.function(model, autograph=False), tf.random.normal([BATCH, 224, 224, 3])
+        )
     step, _, devices, _ = training_step(config)
     return functools.partial(step.run, noise(config, devices, BATCH, 224), 1)
 

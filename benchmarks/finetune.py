@@ -11,7 +11,7 @@ from random import Random
 
 from PIL import Image
 
-from benchmarks.interleave import apart, peer
+from benchmarks.interleave import FLOAT32, apart, peer
 
 WEIGHTS = "timm/resnet18.a1_in1k"
 SIZE = 64  # The photographs' own.
@@ -53,7 +53,7 @@ def moved_to_an_edge(data: Path, tiny: Path) -> None:
 def ours(data: Path, run: Path, bindings: list[str]) -> dict:
     flags = [f"--gin_param={binding}" for binding in bindings]
     flags += [f"--weights={WEIGHTS}", f"--data_dir={data}"]
-    summary = apart("-m", "trainer", "train", "--json", f"--model_dir={run}", *flags)
+    summary = apart("-m", "trainer", "train", "--json", FLOAT32, f"--model_dir={run}", *flags)
     table = run / "classes.csv"
     apart("-m", "trainer", "evaluate", "--json", f"--model_dir={run}", f"--per_class={table}")
     with table.open() as file:

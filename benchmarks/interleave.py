@@ -15,6 +15,8 @@ from typing import Any
 Measure = Callable[[], dict[str, float]]
 
 ROOT = Path(__file__).parents[1]
+FLOAT32 = "--gin_param=Runtime.precision=float32"
+"""The peers train in it, and on a CPU with AMX our default is bfloat16."""
 PEERS_PYTHON = str(ROOT / ".venv-peers/bin/python")
 
 

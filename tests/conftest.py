@@ -15,6 +15,7 @@ for name in [name for name in os.environ if name.startswith(_PLATFORMS)]:
 os.environ.pop("TF_CONFIG", None)
 os.environ |= {"AWS_EC2_METADATA_DISABLED": "true", "NO_GCE_CHECK": "true", "HF_HUB_OFFLINE": "1"}
 os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
+os.environ["ONEDNN_MAX_CPU_ISA"] = "AVX512_CORE_BF16"  # With AMX, `auto` would not be float32.
 prepare_process()
 gc.set_threshold(50_000)  # The command does the same.
 

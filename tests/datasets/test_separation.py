@@ -161,3 +161,10 @@ def test_more_pictures_move_none_across(digests, draw):
     was_trained, was_held = (np.pad(one, (0, len(digests) - count)) for one in (~before, before))
     after = choose_held_out(digests, labels, draw.draw(st.floats(0.05, 0.9)), was_trained, was_held)
     assert after[:count].tolist() == before.tolist()
+
+
+def test_shards_can_leave_pictures_out_twice(shards):
+    images = opened(shards)
+    every, split = contents(images, "train"), images.splits["train"]
+    images.splits["train"] = split.keep(np.arange(48) % 2 == 1).keep(np.arange(24) % 3 > 0)
+    assert contents(images, "train") == [one for n, one in enumerate(every[1::2]) if n % 3]

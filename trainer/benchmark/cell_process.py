@@ -24,7 +24,7 @@ from trainer.planning.plan import BatchLayout, plan_batch, race_is_due
 from trainer.planning.schedule import Schedule
 from trainer.records.benchmark import Cell, Method
 from trainer.runs.teacher import find_teacher
-from trainer.runtime import process
+from trainer.runtime import amx, process
 from trainer.runtime.cluster import read_cluster
 from trainer.runtime.imports import failed_import_explained
 from trainer.runtime.peers import Peers
@@ -62,7 +62,7 @@ def _run(
     from trainer.runtime.devices import open_devices
     from trainer.training import race
 
-    devices = open_devices(config, peers)
+    devices = open_devices(config, peers, amx.obstacle())
     choices = devices.choices
     found |= {
         "hardware": devices.describe(),

@@ -13,7 +13,7 @@ from typing import Any
 from trainer.config import Config, resolution
 from trainer.errors import TrainerError
 from trainer.monitor import Monitor
-from trainer.runtime import health, machine, process
+from trainer.runtime import amx, health, machine, process
 from trainer.runtime.cluster import read_cluster
 from trainer.runtime.health import Check
 from trainer.runtime.imports import failed_import_explained
@@ -36,7 +36,7 @@ def _checks(config: Config, peers: Peers) -> Iterator[Check]:
     from trainer.runtime.devices import open_devices
     from trainer.training.programs import compiled
 
-    devices = open_devices(config, peers)
+    devices = open_devices(config, peers, amx.obstacle())
     hardware, choices = devices.hardware, devices.choices
     found = f"{choices.replicas} × {hardware.name} ({hardware.kind.upper()}), {choices.strategy}."
     yield Check("devices", "ok", found)

@@ -16,6 +16,7 @@ from trainer.models.layers import Gelu, LayerScale, PositionEmbedding, SeededDro
 from trainer.models.resnet import Blur
 
 _TOLERANCE = 1e-3  # Of the logits' size.
+_LIKE_KERAS = ("tf_keras.", Gelu.__module__)
 _OF_TRAINING = ("_initializer", "_regularizer", "_constraint", "dtype", "trainable")
 
 
@@ -145,7 +146,7 @@ def _graph(model: tf_keras.Model, inputs: Any, taken: set[str]) -> Any:
 def _standard(layer: Any, inputs: Any, layer_name: str) -> Any:
     name = type(layer).__name__
     kind = getattr(keras.layers, name, None)
-    if kind is None or name == "Lambda" or not type(layer).__module__.startswith("tf_keras."):
+    if kind is None or name == "Lambda" or not type(layer).__module__.startswith(_LIKE_KERAS):
         raise Untranslatable(f"{name} layer")
     accepted = {"name", *inspect.signature(kind.__init__).parameters}
     settings = {

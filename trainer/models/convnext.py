@@ -34,7 +34,7 @@ def build(config: Config, num_classes: int) -> tf_keras.Model:
 
     def conv(name: str, filters: int, size: int = 1) -> Any:
         start = layers.small_normal()
-        return keras.layers.Conv2D(filters, size, size, kernel_initializer=start, name=name)
+        return layers.Conv2D(filters, size, size, kernel_initializer=start, name=name)
 
     model, options = config.model, config.model.network.options
     rates = iter(np.linspace(0, model.drop_path_rate, sum(options["blocks"])).tolist())

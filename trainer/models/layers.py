@@ -13,6 +13,7 @@ import tensorflow as tf
 import tf_keras as keras
 
 from trainer.config import Model
+from trainer.models import cpu_kernels
 
 
 class _Seeds(NamedTuple):
@@ -61,7 +62,7 @@ def small_normal() -> keras.initializers.Initializer:
 
 
 def layer_norm(config: Model, name: str) -> keras.layers.Layer:
-    return keras.layers.LayerNormalization(epsilon=config.layer_norm_epsilon, name=name)
+    return LayerNormalization(epsilon=config.layer_norm_epsilon, name=name)
 
 
 def residual(x: tf.Tensor, branch: tf.Tensor, drop_rate: float) -> tf.Tensor:
@@ -70,11 +71,39 @@ def residual(x: tf.Tensor, branch: tf.Tensor, drop_rate: float) -> tf.Tensor:
     return keras.layers.Add()([x, branch])
 
 
+class LayerNormalization(keras.layers.LayerNormalization):
+    def call(self, x: tf.Tensor) -> tf.Tensor:
+        if cpu_kernels.suit(x):
+            return cpu_kernels.layer_norm(self.epsilon)(x, self.gamma, self.beta)
+        return super().call(x)
+
+
+class Dense(keras.layers.Dense):
+    def call(self, x: tf.Tensor) -> tf.Tensor:
+        if not cpu_kernels.suit(x):
+            return super().call(x)
+        # Given a matrix, oneDNN adds the bias as it multiplies.
+        rows = super().call(tf.reshape(x, [-1, x.shape[-1]]))
+        return tf.reshape(rows, [-1, *x.shape[1:-1], self.units])
+
+
+class Conv2D(keras.layers.Conv2D):
+    def convolution_op(self, x: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
+        if self.kernel_size == self.strides == (1, 1) and cpu_kernels.suit(x):
+            return cpu_kernels.pointwise(x, tf.convert_to_tensor(kernel))
+        return super().convolution_op(x, kernel)
+
+
+@cpu_kernels.with_gradient
+def _gelu(x: tf.Tensor) -> tf.Tensor:
+    return 0.5 * x * (1 + tf.math.erf(x * 0.5**0.5))
+
+
 class Gelu(keras.layers.Layer):
     """The exact GELU. TensorFlow's own goes through Erfc, which ONNX lacks."""
 
     def call(self, x: tf.Tensor) -> tf.Tensor:
-        return 0.5 * x * (1 + tf.math.erf(x * 0.5**0.5))
+        return _gelu(x)
 
 
 class LayerScale(keras.layers.Layer):
@@ -124,7 +153,10 @@ class SelfAttention(keras.layers.Layer):
         by_head = tf.reshape(projected, [-1, tokens, 3 * self.heads, per_head])
         queries, keys, values = tf.split(tf.transpose(by_head, [0, 2, 1, 3]), 3, 1)
         scores = tf.matmul(queries * per_head**-0.5, keys, transpose_b=True)
-        shares = tf.cast(tf.nn.softmax(tf.cast(scores, tf.float32)), x.dtype)
+        if cpu_kernels.suit(scores) and x.dtype != tf.float16:
+            shares = cpu_kernels.softmax(scores)
+        else:
+            shares = tf.cast(tf.nn.softmax(tf.cast(scores, tf.float32)), x.dtype)
         mixed = tf.reshape(tf.transpose(shares @ values, [0, 2, 1, 3]), [-1, width])
         return tf.reshape(tf.nn.bias_add(mixed @ self.proj, self.proj_bias), [-1, tokens, width])
 

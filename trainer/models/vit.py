@@ -63,7 +63,7 @@ def build(config: Config, num_classes: int) -> tf_keras.Model:
     from trainer.models import layers
 
     def dense(name: str, units: int) -> Any:
-        return keras.layers.Dense(units, kernel_initializer=layers.small_normal(), name=name)
+        return layers.Dense(units, kernel_initializer=layers.small_normal(), name=name)
 
     def added(x: Any, branch: Any, scale_name: str, drop_rate: float) -> Any:
         branch = layers.LayerScale(name=scale_name)(branch) if options["scaled"] else branch
@@ -72,6 +72,7 @@ def build(config: Config, num_classes: int) -> tf_keras.Model:
     model, options, size = config.model, config.model.network.options, config.input.image_size
     width, patch, tokens = options["width"], options["patch"], options["tokens"]
     images, patches = layers.image_input(size), (size // patch) ** 2
+    unread = patches + tokens - _classifying_tokens(model)
     x = keras.layers.Conv2D(width, patch, patch, name="patch_embed.proj")(images)
     x = keras.layers.ZeroPadding1D((tokens, 0))(keras.layers.Reshape((patches, width))(x))
     x = layers.PositionEmbedding(name=TABLE.partition("/")[0])(x)
@@ -80,15 +81,19 @@ def build(config: Config, num_classes: int) -> tf_keras.Model:
         branch = layers.layer_norm(model, f"{block}.norm1")(x)
         branch = layers.SelfAttention(options["heads"], f"{block}.attn")(branch)
         x = added(x, branch, f"{block}.ls1", rate)
+        if number == options["depth"] - 1 and model.pooling == "token":
+            # Nothing reads the patches after the last attention.
+            x = keras.layers.Cropping1D((0, unread))(x)
         branch = layers.layer_norm(model, f"{block}.norm2")(x)
         branch = layers.Gelu()(dense(f"{block}.mlp.fc1", _EXPANSION * width)(branch))
         x = added(x, dense(f"{block}.mlp.fc2", width)(branch), f"{block}.ls2", rate)
     x = layers.layer_norm(model, "norm")(x)
-    unread = patches + tokens - _classifying_tokens(model)
-    features = keras.layers.Flatten()(keras.layers.Cropping1D((0, unread))(x))
-    if model.pooling == "token_and_mean":
+    if model.pooling == "token":
+        features = keras.layers.Flatten()(x)
+    else:
+        first = keras.layers.Flatten()(keras.layers.Cropping1D((0, unread))(x))
         mean = keras.layers.GlobalAveragePooling1D()(keras.layers.Cropping1D((tokens, 0))(x))
-        features = keras.layers.Concatenate()([features, mean])
+        features = keras.layers.Concatenate()([first, mean])
     return layers.with_head(images, features, model, num_classes)
 
 

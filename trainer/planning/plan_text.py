@@ -100,7 +100,8 @@ def plan_rows(plan: Plan) -> list[tuple[str, str]]:
         "Devices": devices,
         "Strategy": chosen("strategy", choices.strategy) + all_reduce,
         "Precision": chosen("precision", choices.precision)
-        + chosen("xla", f", XLA {'on' if choices.xla else 'off'}"),
+        + (f", since {choices.cpu_precision};" if choices.cpu_precision else ",")
+        + chosen("xla", f" XLA {'on' if choices.xla else 'off'}"),
         "Model": f"{plan.model_name}, {plan.footprint.parameters:,} parameters"
         + (f", from {config.model.weights} with {head} head" if config.model.weights else "")
         + (f"; frozen: {frozen}" if frozen else ""),

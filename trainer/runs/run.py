@@ -35,7 +35,7 @@ from trainer.runs import migrations, ownership, resuming, stored_code
 from trainer.runs.bill import Bill
 from trainer.runs.checkpoints import Checkpoint, Checkpoints, Tensors, weights_sha256, with_average
 from trainer.runs.forecast import Forecast
-from trainer.runtime import machine
+from trainer.runtime import amx, machine
 from trainer.runtime.worker import Worker
 from trainer.storage.lock import FolderLock, held
 
@@ -105,6 +105,14 @@ class Run:
     def require_same_settings(self, config: Config) -> None:
         settings = operative.shared_settings(config)
         self._worker.peers.require_same(settings, "Give all the same configuration.")
+
+    @property
+    def against_amx(self) -> str | None:
+        """Why a CPU is not to train this run in bfloat16 unasked."""
+        for first in self.stored.launches[:1] if self.stored else ():
+            if (first.hardware["devices"]["kind"], first.plan["precision"]) == ("cpu", "float32"):
+                return amx.obstacle() or "the run began in it"
+        return amx.obstacle()
 
     @property
     def earlier_layout(self) -> EarlierLayout | None:

@@ -42,6 +42,8 @@ class Choices:
     """Under `auto` it is true wherever they might be used, until they have raced."""
     race: str | None = None
     """Why the fused layers won or lost."""
+    cpu_precision: str | None = None
+    """Why `auto` chose this precision for training on a CPU."""
 
     @property
     def replicas(self) -> int:
@@ -105,7 +107,9 @@ def choose(
     cluster: Cluster,
     cross_replica_batch_norm: bool = False,
     augments: bool = False,
+    against_amx: str | None = "",
 ) -> Choices:
+    """`against_amx` is None to train with AMX, says why not, or is empty if nothing trains."""
     check_cluster(runtime, cluster)
     devices = _device_count(runtime, hardware, cluster)
     strategy: str = runtime.strategy
@@ -122,6 +126,11 @@ def choose(
     precision = _precision(runtime, hardware, strategy)
     shares_statistics = cross_replica_batch_norm and devices * cluster.size > 1
     xla = _xla(runtime, hardware, strategy, shares_statistics)
+    cpu_precision = None
+    if hardware.kind == "cpu" and runtime.precision == "auto" and against_amx != "":
+        cpu_precision = against_amx or ("XLA does not use AMX" if xla else None)
+        if not cpu_precision:
+            precision, cpu_precision = "mixed_bfloat16", "the CPU multiplies it with AMX"
     fused = hardware.kind != "cpu" if runtime.fused_layers == "auto" else runtime.fused_layers
     if problem := unsupported(strategy, precision, xla, runtime.all_reduce):
         raise UsageError(problem)
@@ -166,6 +175,7 @@ def choose(
         resize_by=resize_by,
         fused_layers=fused and xla and not shares_statistics,
         half_precision_all_reduce=halved,
+        cpu_precision=cpu_precision,
     )
 
 

@@ -34,6 +34,7 @@ class Devices:
         cluster: Cluster,
         cross_replica_batch_norm: bool = False,
         augments: bool = False,
+        against_amx: str | None = "",
     ) -> None:
         if process.is_ours():
             quiet = os.getenv("TF_CPP_MIN_LOG_LEVEL") == "3"
@@ -42,7 +43,8 @@ class Devices:
         self._runtime = runtime
         self._tpu = Tpu(runtime) if runtime.device == "auto" and Tpu.is_present(runtime) else None
         self.hardware = self._tpu.hardware if self._tpu else gpus_or_cpu(runtime)
-        self.choices = choose(runtime, self.hardware, cluster, cross_replica_batch_norm, augments)
+        needs = cross_replica_batch_norm, augments, against_amx
+        self.choices = choose(runtime, self.hardware, cluster, *needs)
         if not self.memory_per_replica:
             raise UsageError(
                 f"Cannot tell how much memory the {self.hardware.name} has, which decides how the "
@@ -58,9 +60,9 @@ class Devices:
             self._expose(self.choices.local_devices)
 
     @classmethod
-    def from_config(cls, config: Config, cluster: Cluster) -> Devices:
+    def from_config(cls, config: Config, cluster: Cluster, against_amx: str | None = "") -> Devices:
         needs = config.model.cross_replica_batch_norm, config.input.has_operations
-        return cls(config.runtime, cluster, *needs)
+        return cls(config.runtime, cluster, *needs, against_amx)
 
     def choosing(self, choices: Choices) -> Devices:
         """The same devices and strategy, with what a race or the plan has settled since."""
@@ -164,9 +166,11 @@ class Devices:
         return tf.distribute.experimental.CommunicationOptions(_BYTES_PER_PACK, implementation=kind)
 
 
-def open_devices(config: Config, peers: Peers) -> Devices:
-    """Together with the other workers."""
-    devices = Devices.from_config(config, peers.cluster)
+def open_devices(config: Config, peers: Peers, against_amx: str | None = "") -> Devices:
+    """Together with the other workers. One without AMX keeps them all in float32."""
+    if against_amx != "":
+        against_amx = next(filter(None, peers.exchange(against_amx)), None)
+    devices = Devices.from_config(config, peers.cluster, against_amx)
     if peers.cluster.from_slurm:
         in_use = peers.exchange(machine.gpu_ids()[: devices.gpus])
         slurm.check_gpus_are_apart(in_use)

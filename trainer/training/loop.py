@@ -58,7 +58,8 @@ def train(
     if gpu_ids():
         autotuning.restore()
         worker.enter_context(programs_shared())
-    devices, cluster = open_devices(job.config, worker.peers), worker.peers.cluster
+    devices = open_devices(job.config, worker.peers, run.against_amx)
+    cluster = worker.peers.cluster
     if machine:
         machine.check_is(devices.hardware, job.config, cluster.size // cluster.machines)
     plan = _plan(job, run, worker, devices)

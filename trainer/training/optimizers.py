@@ -16,6 +16,7 @@ from tensorflow import Tensor
 
 from trainer.config import Recipe
 from trainer.extending import Optimizer, create_user_optimizer
+from trainer.models import cpu_kernels
 from trainer.models.factory import batch_norm_layers, find_head
 from trainer.registry import OPTIMIZERS
 from trainer.training.variables import get, put_if, zeros_like
@@ -145,6 +146,8 @@ class ModelOptimizer:
 
     def __init__(self, recipe: Recipe, model: keras.Model) -> None:
         self._optimizer = create_optimizer(recipe)
+        update = self._optimizer.update  # XLA may not be able to compile a user's.
+        self._update = update if callable(recipe.optimizer) else cpu_kernels.in_one_pass(update)
         clip_norm = recipe.clip_norm
         self._clip_norm = self._optimizer.clip_norm if clip_norm == "auto" else clip_norm
         self.weights = model.trainable_variables
@@ -178,7 +181,7 @@ class ModelOptimizer:
                 rule.update_in_place(weight, gradient, slots, own_rate, decay, enabled)
             else:
                 state = {name: get(slot) for name, slot in slots.items()}
-                value, state = rule.update(get(weight), gradient, state, own_rate, decay, step)
+                value, state = self._update(get(weight), gradient, state, own_rate, decay, step)
                 put_if(enabled, weight, value)
                 for name, slot in slots.items():
                     put_if(enabled, slot, state[name])

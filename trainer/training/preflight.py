@@ -87,7 +87,7 @@ def dry_run(
         if devices is None:
             from trainer.runtime.devices import Devices
 
-            devices = Devices.from_config(job.config, worker.peers.cluster)
+            devices = Devices.from_config(job.config, worker.peers.cluster, run.against_amx)
         facts = {"earlier_layout": run.earlier_layout, "host_memory_bytes": host_memory_bytes}
         planned = job.make_plan(devices, worker, **facts)
         if run.stored:

@@ -13,6 +13,7 @@ from typing import Any
 import tensorflow as tf
 
 from trainer import tf_internals
+from trainer.models import cpu_kernels
 from trainer.runtime.devices import Devices
 
 # A trace with such an operation knows which replica it is, and can serve no other.
@@ -22,7 +23,9 @@ _OF_ONE_REPLICA = re.compile(r"^Collective|^Nccl|replica_id_in_sync_group")
 def compiled(function: Callable[..., Any], devices: Devices) -> Callable[..., Any]:
     # TPUStrategy compiles all that it runs by itself.
     by_us = devices.choices.xla and devices.choices.strategy != "tpu"
-    return Program(function) if by_us else function
+    if by_us:
+        return Program(function)
+    return cpu_kernels.enabled()(function) if devices.hardware.kind == "cpu" else function
 
 
 def calling_programs(devices: Devices) -> contextlib.AbstractContextManager[None]:

@@ -332,11 +332,12 @@ class RecordSplit(ShardedSplit):
 
     def keep(self, kept: np.ndarray) -> RecordSplit:
         by_shard = np.split(kept, np.cumsum(self.counts)[:-1])
-        left_out = {
-            name: frozenset(np.flatnonzero(~own).tolist())
-            for name, own in zip(self.names, by_shard, strict=True)
-            if not own.all()
-        }
+        left_out = dict(self.left_out)
+        for name, own in zip(self.names, by_shard, strict=True):
+            if not own.all():
+                earlier = left_out.get(name, frozenset())
+                records = np.delete(np.arange(len(own) + len(earlier)), list(earlier))
+                left_out[name] = earlier.union(records[~own].tolist())
         counts = [int(own.sum()) for own in by_shard]
         return dataclasses.replace(self, counts=counts, left_out=left_out)
 
