@@ -6,25 +6,28 @@ Each function returns what the command of its name prints with `--json`, and rai
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import os
-import random
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from trainer.extending import Callback, Optimizer
 from trainer.monitor import current_monitor
 from trainer.runtime.imports import failed_import_explained
-from trainer.runtime.process import leave_process_alone, prepare_process
+from trainer.runtime.process import callers_random_state_kept, leave_process_alone, prepare_process
 from trainer.version import VERSION
 
 if TYPE_CHECKING:
     from trainer.config import Config
+    from trainer.inference.classifier import Classifier
+
+    _Model = Config | str | os.PathLike[str]
+    """A config, or the folder of a run."""
 
 __version__ = VERSION
 __all__ = [
     "Callback",
+    "Classifier",
     "Optimizer",
     "estimate",
     "evaluate",
@@ -105,7 +108,7 @@ def train(
     monitor, callbacks = current_monitor(), list(callbacks or ())
     rented = chosen_machine(machine, os.fspath(machine_table) if machine_table else None, spot)
     of_machine: dict[str, Any] = rented.brings(read_cluster().machines) if rented else {}
-    with _callers_random_state_kept():
+    with callers_random_state_kept():
         if rented and not dry_run and config.input.staged_form == "auto":
             from trainer.estimates.staged_form import cheapest_form
 
@@ -123,17 +126,17 @@ def train(
 
 
 @failed_import_explained()
-def evaluate(config: Config) -> dict[str, Any]:
+def evaluate(config: _Model) -> dict[str, Any]:
     """Scores a run, or `Model.weights`, on every validation image."""
     from trainer.inference.evaluate import evaluate
 
-    with _callers_random_state_kept():
-        return evaluate(config, current_monitor())
+    with callers_random_state_kept():
+        return evaluate(_config_of(config), current_monitor())
 
 
 @failed_import_explained()
 def predict(
-    config: Config, files: _Path | Iterable[_Path], top: int = 5, *, listed: bool = True
+    config: _Model, files: _Path | Iterable[_Path], top: int = 5, *, listed: bool = True
 ) -> dict[str, Any]:
     """The likeliest classes of image files, and of those in folders.
 
@@ -142,35 +145,37 @@ def predict(
     from trainer.inference.predict import predict
 
     paths = [files] if isinstance(files, str | os.PathLike) else files
-    with _callers_random_state_kept():
-        return predict(config, [os.fspath(path) for path in paths], top, current_monitor(), listed)
+    with callers_random_state_kept():
+        return predict(
+            _config_of(config), [os.fspath(path) for path in paths], top, current_monitor(), listed
+        )
 
 
 @failed_import_explained()
 def export(
-    config: Config, output: _Path, formats: str | Iterable[str] = (), *, int8: bool = False
+    config: _Model, output: _Path, formats: str | Iterable[str] = (), *, int8: bool = False
 ) -> dict[str, Any]:
     """Writes the trained model to a new folder, in the formats that `--format` takes."""
     from trainer.inference.export import export
 
     kinds = [formats] if isinstance(formats, str) else list(formats)
-    with _callers_random_state_kept():
-        return export(config, os.fspath(output), kinds, int8, current_monitor())
+    with callers_random_state_kept():
+        return export(_config_of(config), os.fspath(output), kinds, int8, current_monitor())
 
 
 @failed_import_explained()
-def load_model(config: Config) -> Any:
+def load_model(config: _Model) -> Any:
     """A float32 `tf_keras` model from normalised images to logits, with its trained weights.
 
     Its `classes` are the names in output order.
     """
     from trainer.runs.trained_model import locate
 
-    trained = locate(config)
-    from trainer.inference.classifier import Classifier
+    trained = locate(_config_of(config))
+    from trainer.inference.network import Network
 
-    with _callers_random_state_kept():
-        model = Classifier(trained).model
+    with callers_random_state_kept():
+        model = Network(trained).model
     model.classes = tuple(trained.classes)
     return model
 
@@ -208,14 +213,15 @@ def verify(
     return verify(config.input, current_monitor(), sheet, table, as_for_a_run)
 
 
-@contextlib.contextmanager
-def _callers_random_state_kept() -> Iterator[None]:
-    """Keras seeds Python's and NumPy's generators along with its own."""
-    import numpy as np
+def _config_of(model: _Model) -> Config:
+    from trainer.runs.trained_model import config_of
 
-    of_python, of_numpy = random.getstate(), np.random.get_state()
-    try:
-        yield
-    finally:
-        random.setstate(of_python)
-        np.random.set_state(of_numpy)
+    return config_of(model)
+
+
+def __getattr__(name: str) -> Any:
+    if name != "Classifier":
+        raise AttributeError(f"module 'trainer' has no attribute {name!r}")
+    from trainer.inference.classifier import Classifier
+
+    return Classifier

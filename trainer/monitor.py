@@ -33,6 +33,23 @@ def format_dollars(amount: float) -> str:
     return f"${amount:.2g}" if 1e-4 <= amount < 0.01 else f"${amount:,.2f}"
 
 
+def decimals_deserved(interval: Sequence[float] | None) -> int:
+    """Of a percentage. A digit that is far finer than the interval is noise."""
+    points = 100 * (interval[1] - interval[0]) if interval else 1
+    return 0 if points >= 3 else 1 if points >= 0.3 else 2
+
+
+def format_score(score: float, interval: Sequence[float] | None) -> str:
+    """Such as 82% (70–90%). A run of an earlier release has no intervals."""
+    text = f"{score:.{decimals_deserved(interval)}%}"
+    return f"{text} ({format_interval(interval)})" if interval else text
+
+
+def format_interval(interval: Sequence[float]) -> str:
+    places = decimals_deserved(interval)
+    return f"{100 * interval[0]:.{places}f}–{interval[1]:.{places}%}"
+
+
 def counted(count: float, noun: str) -> str:
     return f"{count:,.6g} {noun}{'' if count == 1 else 's'}"
 

@@ -117,7 +117,7 @@ def test_it_resumes_to_the_same_bits_on_replicas_in_mixed_precision(folders, tmp
 
 def test_model_garden_is_imported_only_for_its_own_networks():
     code = (
-        "import sys, trainer.training.step, trainer.models.footprint, trainer.inference.classifier;"
+        "import sys, trainer.training.step, trainer.models.footprint, trainer.inference.network;"
         "sys.exit('official.vision' in sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", code], capture_output=True).returncode == 0

@@ -152,7 +152,7 @@ def main(hosts, data_dir, folder):
         objective = multi_label_classification(config, images.label_sets)
         step = TrainStep(config, devices, state, layout, Schedule(config.recipe, 6), objective)
         step.run(batches, 1)
-        of_sets = Evaluator(config, devices, state, images.splits["validation"], 4, sets_of=images)
+        of_sets = Evaluator(config, devices, state, images.splits["validation"], 4, images=images)
         of_sets.main.trial().run(1)
         note("several labels")
         with_sam = config.updated({"Recipe.sam_rho": 0.05, "Recipe.sam_every_steps": 1})

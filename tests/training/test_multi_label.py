@@ -22,7 +22,7 @@ from trainer.runs.teacher import find_teacher
 from trainer.runtime.cluster import read_cluster
 from trainer.runtime.devices import Devices
 from trainer.training.distillation import create_objective
-from trainer.training.label_scores import score_labels
+from trainer.trust.scores import of_labels
 
 NAMES = list(patches.COLOURS)
 SETTINGS = {
@@ -71,7 +71,7 @@ def test_scores_are_scikit_learns_with_ties_and_an_absent_label():
     random = np.random.default_rng(0)
     truth = random.random((200, 5)) < [0.5, 0.1, 0.02, 0, 0.3]
     logits = np.round(random.normal(size=truth.shape) + truth - [0, 0, 0, 0, 9])
-    scores = score_labels(logits.astype(np.float32), truth, "abcde").to_json()
+    scores = of_labels(logits.astype(np.float32), truth, "abcde").to_json()
     check_against_scikit_learn(scores, expit(logits), truth)
     assert scores["loss"] == pytest.approx(metrics.log_loss(truth.ravel(), expit(logits).ravel()))
     assert scores["per_label"]["d"]["recall"] is scores["per_label"]["e"]["precision"] is None

@@ -15,7 +15,14 @@ import trainer
 from trainer.cli.arguments import SETTING_OF_FLAG
 from trainer.cli.display import as_text
 from trainer.errors import UsageError, printable
-from trainer.monitor import counted, current_monitor, format_bytes, format_dollars, format_duration
+from trainer.monitor import (
+    counted,
+    current_monitor,
+    format_bytes,
+    format_dollars,
+    format_duration,
+    format_score,
+)
 from trainer.runtime import platforms
 
 if TYPE_CHECKING:
@@ -56,21 +63,21 @@ def _config(arguments: Namespace) -> Config:
 
 
 def _accuracy(result: dict[str, Any], when: str = "") -> str:
-    def top_5(key: str) -> str:
-        return f", top-5 {result[key]:.2%}" if (result["classes"] or 1000) > 5 else ""
+    def shown(key: str) -> str:
+        return format_score(result[key], result[f"{key}_interval"])
 
     if result["per_label"]:
-        text = f"mAP {result['mean_average_precision']:.2%}, mean F1 {result['mean_f1']:.2%}"
+        text = f"mAP {shown('mean_average_precision')}, mean F1 {shown('mean_f1')}"
     else:
-        text = f"Top-1 {result['top_1']:.2%}{top_5('top_5')}"
+        text = f"Top-1 {shown('top_1')}"
+        text += f", top-5 {shown('top_5')}" if (result["classes"] or 1000) > 5 else ""
     if result["mean_class_top_1"] is not None:
-        text += f", mean per class {result['mean_class_top_1']:.2%}"
+        text += f", mean per class {shown('mean_class_top_1')}"
     text += f" on {result['eval_images']:,} {result.get('split', 'validation')} images{when}"
-    if result["plain_top_1"] is not None:
-        text += f" ({result['evaluation']})\n"
-        text += f"Plain top-1 {result['plain_top_1']:.2%}{top_5('plain_top_5')}"
-    if (plain := result["plain_mean_average_precision"]) is not None:
-        text += f" ({result['evaluation']})\nPlain mAP {plain:.2%}"
+    for key, name in (("plain_top_1", "top-1"), ("plain_mean_average_precision", "mAP")):
+        if result[key] is not None:
+            plain = format_score(result[key], result["plain_interval"])
+            text += f" ({result['evaluation']})\nPlain {name} {plain}"
     return "\n".join([text, *_per_label(result["per_label"] or {})])
 
 
@@ -79,21 +86,31 @@ def _per_label(per_label: dict[str, dict[str, Any]]) -> list[str]:
         return ["`evaluate --per_class FILE.csv` lists each label's scores."]
     rows = [
         [printable(name), f"{own['images']:,}"]
-        + ["-" if own[key] is None else f"{own[key]:.1%}" for key in _OF_A_LABEL]
+        + [
+            "-" if own[key] is None else f"{own[key]:.{int(own['images'] > 3000)}%}"
+            for key in _OF_A_LABEL
+        ]
         for name, own in per_label.items()
     ]
     return [as_text(["Label", "Images", *_OF_A_LABEL.values()], rows)] if rows else []
 
 
 def _last_and_best(result: dict[str, Any]) -> list[str]:
-    from trainer.records.run import MEASURES
+    from trainer.records.run import MEASURES, Scores
 
     if not result["eval_images"]:
         return []
+    if not result["epoch"]:  # It is a probe.
+        folds = result["cross_validation"] and Scores(**result["cross_validation"])
+        measure = "mean_average_precision" if result["per_label"] else "top_1"
+        return [_accuracy(result)] + (
+            [f"Cross-validation on the training images: {MEASURES[measure]} {folds.shown(measure)}"]
+            if folds
+            else []
+        )
     measure = result["best_by"]
-    best = (
-        f"Best {MEASURES[measure]} {result[f'best_{measure}']:.2%}, at step {result['best_step']:,}"
-    )
+    score = format_score(result[f"best_{measure}"], result["best_interval"])
+    best = f"Best {MEASURES[measure]} {score}, at step {result['best_step']:,}"
     if result["best_step"] != result["step"]:
         best += "; --checkpoint best evaluates or exports it"
     return [_accuracy(result, " at the last evaluation"), best]
@@ -141,15 +158,21 @@ def train(arguments: Namespace) -> Outcome:
     if logs.startswith("s3://"):  # TensorBoard cannot read it.
         fetch = ["aws", "s3", "sync", logs, "logs", "--exclude", "checkpoints/*"]
         curves = f"{shlex.join(fetch)} && {viewer} --logdir logs"
+    speed = f"{result['step']:,} steps at {result['images_per_second'] or 0:,.1f} images/s; "
     lines = [
         *([f"Stopped: {result['stop_reason']}."] if result["stop_reason"] else []),
         *_last_and_best(result),
-        f"{result['step']:,} steps at {result['images_per_second'] or 0:,.1f} images/s; "
+        f"{'' if config.recipe.is_probe else speed}"
         f"{format_duration(result['train_seconds'])} of training, "
         f"{format_duration(result['billed_seconds'])} in all{cost}",
         *result["notes"],
-        f"Curves: {curves}",
     ]
+    if doubted := result["suspect_labels"]:
+        table = f"{config.run.model_dir or '.'}/suspect_labels.csv"
+        lines.append(
+            f"The labels of {counted(doubted, 'training image')} are in doubt: see {table}"
+        )
+    lines += [] if config.recipe.is_probe else [f"Curves: {curves}"]
     return Outcome(result, "\n".join(lines))
 
 
@@ -165,7 +188,8 @@ def predict(arguments: Namespace) -> Outcome:
     result = trainer.predict(config, arguments.images, arguments.top, listed=listed)
     lines = []
     for prediction in [] if result["csv"] else result["predictions"]:
-        lines.append(printable(prediction["file"]))
+        doubt = "  (unfamiliar: unlike the training pictures)" if prediction["unfamiliar"] else ""
+        lines.append(printable(prediction["file"]) + doubt)
         for guess in prediction["top"]:
             answer = "yes  " if guess["class"] in prediction.get("labels", ()) else "no   "
             lines.append(

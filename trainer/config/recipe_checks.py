@@ -100,9 +100,13 @@ def check(config: Config, stack: Sequence[Layer], stored: Mapping[str, Any]) -> 
                     f"bind {governing[0]} too."
                 )
     model = config.model
-    if not model.weights and (model.freeze or model.keep_head):
-        setting = "Model.freeze" if model.freeze else "Model.keep_head"
-        raise UsageError(f"{setting} is for fine-tuning. Pass --weights, or remove it.")
+    for key in ("Model.freeze", "Model.keep_head", "Recipe.fit_head"):
+        if values[key] and not model.weights:
+            raise UsageError(f"{key} is for fine-tuning. Pass --weights, or remove it.")
+    if config.recipe.is_probe and model.keep_head:
+        raise UsageError("A probe fits a new head. Leave out --keep_head, or bind Recipe.epochs.")
+    if config.recipe.is_probe and stored.get("Recipe.epochs"):
+        raise UsageError("This run has trained for epochs. Give the probe another --model_dir.")
     if not stored:
         _check_rate(config, heights)
 

@@ -125,7 +125,8 @@ def _automatic(
     is_open = [key for key, value in values.items() if value == "auto"]
     found = {key: offered[key] for key in is_open if offered.get(key, "auto") != "auto"}
     rest = [key for key in is_open if key in keys(Role.DERIVED) and key not in found]
-    known = build({k: v for k, v in {**values, **found}.items() if k not in rest}, origins)
+    closed = {k: v for k, v in {**values, **found}.items() if k not in rest}
+    known = build({"Recipe.fit_head": True} | closed, origins)
     network, recipe = known.model.network, known.recipe
 
     family = network.family if known.model.weights else None
@@ -133,6 +134,7 @@ def _automatic(
     like_sgd = isinstance(recipe.optimizer, str) and not recipe.is_adaptive
     derived = defaults(Role.DERIVED) | {
         "Recipe.fine_tuning": bool(known.model.weights),
+        "Recipe.fit_head": bool(known.model.weights) and not known.model.keep_head,
         "Recipe.epochs": usual.epochs,
         "Recipe.batch_size": min(
             usual.batch_size, 1 << (brought.train_images or 2**31).bit_length() - 1

@@ -205,7 +205,8 @@ class Model:
 @dataclass(frozen=True, config=_STRICT)
 class Recipe:
     fine_tuning: bool = setting(False, Role.DERIVED | Role.LOCAL)
-    epochs: Positive = setting(90, Role.DERIVED)
+    fit_head: bool = setting(False, Role.DERIVED)
+    epochs: NotNegative = setting(90, Role.DERIVED)
     batch_size: Count = setting(1024, Role.DERIVED)
     max_micro_batch: Count | None = None
     seed: Annotated[int, Field(ge=0, lt=2**31)] = 0
@@ -247,6 +248,11 @@ class Recipe:
     teacher_temperature: Positive = 1
 
     @property
+    def is_probe(self) -> bool:
+        """Whether fitting the head is all that the run does."""
+        return not self.epochs
+
+    @property
     def passes(self) -> float:
         """The forward and backward passes of an average step."""
         return 1 + 1 / self.sam_every_steps if self.sam_rho else 1
@@ -266,6 +272,8 @@ class Recipe:
 
     @model_validator(mode="after")
     def _check(self) -> Self:
+        if not (self.epochs or self.fit_head):
+            raise ValueError("Recipe.epochs = 0 trains nothing. Raise it, or set Recipe.fit_head.")
         for name in ("decay_epochs", "resize_epochs"):
             if list(epochs := getattr(self, name)) != sorted(epochs):
                 raise ValueError(f"Recipe.{name} = {epochs} must be in rising order.")

@@ -129,13 +129,17 @@ class ImageSet:
         return are_imagenets(self.outputs)
 
     @property
+    def has_imagenets_classes(self) -> bool:
+        return len(self.classes) == 1000 and self.is_imagenet
+
+    @property
     def is_full_imagenet(self) -> bool:
         usual = (
             0.99 * count < self.splits[name].images <= count
             for name, count in IMAGENET_IMAGES.items()
             if name in self.splits
         )
-        return len(self.classes) == 1000 and any(usual) and self.is_imagenet
+        return any(usual) and self.has_imagenets_classes
 
     @property
     def is_official_imagenet(self) -> bool:

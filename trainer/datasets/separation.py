@@ -56,6 +56,13 @@ def find_units(rows: np.ndarray, labels: np.ndarray) -> Units:
     return Units(*(_joined(digests, copies + more) for more in ([], [groups], [groups, alike])))
 
 
+def units_of(images: ImageSet, name: str) -> np.ndarray:
+    """A number for each picture of a split, which its copies and its group share."""
+    if (rows := images.identities.get(name)) is None:
+        return np.arange(images.splits[name].images)
+    return find_units(rows, rows["label"][: 0 if images.multi_label else None]).with_alike
+
+
 def _equal_pairs(digests: np.ndarray) -> np.ndarray:
     _, firsts, own = np.unique(digests, return_index=True, return_inverse=True)
     return np.stack([np.arange(len(digests)), firsts[own]], 1)[digests != 0]
@@ -77,7 +84,10 @@ def separate(images: ImageSet, request: Request) -> None:
     fraction = None if request.scores_test else request.options.holdout_fraction
     holds_out = fraction and "train" in images.table and "validation" not in images.splits
     has_both = {"train", "validation"} <= set(images.splits)
-    if images.is_official_imagenet or not (holds_out or has_both or len(request.earlier)):
+    has_groups = any(rows.groups for rows in images.table.values())
+    if images.is_official_imagenet or not (
+        holds_out or has_both or has_groups or len(request.earlier)
+    ):
         return
     own = {name: identities.identify(images, name, request) for name in images.splits}
     if "test" in images.table and "train" in own:

@@ -1,113 +1,146 @@
-"""A trained model in float32 with its preprocessing and class names: encoded images to classes."""
+"""`trainer.Classifier`, which loads a model once. The `predict` command is built on it."""
 
 from __future__ import annotations
 
-import contextlib
-import functools
-import io
+import itertools
 import os
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
-import tensorflow as tf
+from scipy.special import softmax
 
-from trainer import storage
-from trainer.datasets import pictures, samples
+from trainer.config import Config
 from trainer.datasets.labels.classes import readable_name
 from trainer.datasets.pictures import resolve_reading
-from trainer.models.factory import build_model, named_variables, with_embeddings
-from trainer.pipeline.as_shown import window_as_shown
-from trainer.pipeline.diagnosis import why_undecodable
-from trainer.pipeline.transforms import evaluation_crop, evaluation_image
-from trainer.runs.checkpoints import check_fit
-from trainer.runs.trained_model import TrainedModel
-from trainer.training.evaluator import evaluation_logits
+from trainer.datasets.samples import Fault
+from trainer.errors import UsageError
+from trainer.inference.given_images import one_by_one
+from trainer.runs import trained_model
+from trainer.runtime import machine, process
+from trainer.runtime.imports import failed_import_explained
 
-_TOP = 5
+BATCH = 32
+
+
+class Answer(NamedTuple):
+    file: str | None
+    pixels: np.ndarray
+    outputs: dict[str, np.ndarray]
+
+    @property
+    def probabilities(self) -> np.ndarray:
+        if "probabilities" in self.outputs:
+            return self.outputs["probabilities"]
+        return softmax(self.outputs["logits"]) if "logits" in self.outputs else np.zeros(0)
+
+
+def check_top(top: int) -> None:
+    if top < 1:
+        raise UsageError("top must be at least 1.")
 
 
 class Classifier:
-    def __init__(self, trained: TrainedModel) -> None:
-        config = trained.config
-        self.tensors, self.progress = trained.final_weights()
-        self.step = self.progress.step if self.progress else None
-        self._options, self._classes = config.input, trained.classes
-        # A backbone gets a head all the same, since the embeddings are what a head takes.
-        self.model = build_model(config, len(trained.classes) or 1)
-        named = named_variables(self.model).items()
-        variables = {k: v for k, v in named if trained.classes or not k.startswith("fc/")}
-        check_fit(variables, self.tensors)
-        for name, variable in variables.items():
-            variable.assign(self.tensors[name])
-        self._image = tf.TensorSpec([config.input.eval_size] * 2 + [3], tf.uint8)
-        self.prepare = tf.function(self._prepare, input_signature=[tf.TensorSpec([], tf.string)])
-        """From a plain JPEG or PNG."""
-        images = tf.TensorSpec([None, *self._image.shape], tf.uint8)
-        self.logits = tf.function(self._logits, input_signature=[images])
-        self.pixels = tf.TensorSpec(images.shape, tf.float32, "pixels")
-        self.from_pixels = tf.function(self._from_pixels, input_signature=[self.pixels])
+    """A run's folder, weights or a config, ready to predict.
 
-    def read(self, file: str) -> np.ndarray | samples.Fault:
-        """The pixels of a picture file as evaluation sees them, or why it cannot be read."""
-        sample = samples.read_item(samples.Item(storage.absolute(file), 0, -1, file, 0))
-        if isinstance(sample, samples.Fault):
-            return sample
-        content, reading = sample.content, resolve_reading(self._options)
-        with contextlib.suppress(pictures.BadImage):  # Decoding it says why.
-            if pictures.inspect_picture(io.BytesIO(content)).need_converting(reading):
-                content = pictures.converted(content, reading)
-        try:
-            with tf.device("CPU:0"):
-                return self.prepare(content).numpy()
-        except tf.errors.OpError:
-            return samples.unreadable(file, why_undecodable(sample.content))
+    `images` is a picture or several: paths, encoded bytes, Pillow images or uint8 arrays.
+    """
 
-    def _prepare(self, encoded: tf.Tensor) -> tf.Tensor:
-        return evaluation_image(encoded, self._options)
+    @failed_import_explained()
+    def __init__(self, model: Config | str | os.PathLike[str], *, needs_head: bool = False) -> None:
+        config = trained_model.config_of(model)
+        process.leave_tpu_chips_alone()  # A run may be training on them.
+        if on_gpu := config.runtime.device == "gpu":
+            _take_an_idle_gpu()
+        self.trained = trained_model.locate(config, needs_head)
+        self.classes = list(self.trained.classes)
 
-    def _prepare_as_shown(self, encoded: tf.Tensor) -> tf.Tensor:
-        read = functools.partial(window_as_shown, encoded, resolve_reading(self._options))
-        return evaluation_crop(read, self._options)
+        import tensorflow as tf
 
-    def _logits(self, images: tf.Tensor) -> tf.Tensor:
-        return evaluation_logits(self.model, images, self._options)
+        from trainer.inference.network import Network
+        from trainer.runtime.devices import gpus_or_cpu, hide_gpus
 
-    def _from_pixels(self, pixels: tf.Tensor) -> dict[str, tf.Tensor]:
-        logits, embeddings = with_embeddings(self.model, lambda: self._logits(pixels))
-        if not self._classes:
-            return {"embeddings": embeddings}
-        return {"logits": logits, "embeddings": embeddings, **self._of_every_label(logits)}
+        if on_gpu:
+            gpus_or_cpu(config.runtime)  # Says why, if there is none.
+        else:
+            hide_gpus()
+        self._device = "GPU:0" if on_gpu else "CPU:0"
+        with process.callers_random_state_kept(), tf.device(self._device):
+            self._network = Network(self.trained)
+        self._function = self._network.from_pixels if on_gpu else self._network.on_a_cpu
 
-    def probabilities(self, logits: tf.Tensor) -> tf.Tensor:
-        return tf.sigmoid(logits) if self._options.multi_label else tf.nn.softmax(logits)
+    def predict(self, images: Any, top: int = 5) -> list[dict[str, Any]]:
+        """For each picture, what the `predict` command lists in `predictions`."""
+        check_top(top)
+        if not self.classes:
+            raise UsageError("These weights have no head. Use `embed`, or fine-tune them first.")
+        return [self.described(answer, top) for answer in self._all_readable(images)]
 
-    def _of_every_label(self, logits: tf.Tensor) -> dict[str, tf.Tensor]:
-        return {"probabilities": self.probabilities(logits)} if self._options.multi_label else {}
+    def embed(self, images: Any) -> np.ndarray:
+        """For each picture, a row of the features before the last layer."""
+        rows = [answer.outputs["embeddings"] for answer in self._all_readable(images)]
+        return np.stack(rows) if rows else np.zeros((0, 0), np.float32)
 
-    def save(self, folder: str) -> None:
-        """Only the variables and graphs are saved, so loading needs no Keras and no code."""
-        classes, names = (
-            [os.fsencode(name) for name in names]
-            for names in (self._classes, map(readable_name, self._classes))
-        )
+    def _all_readable(self, images: Any) -> Iterator[Answer]:
+        upright = resolve_reading(self.trained.config.input).upright
+        for answer in self.answers(one_by_one(images, upright)):
+            if isinstance(answer, Fault):
+                raise UsageError(f"{answer} Leave it out.")
+            yield answer
 
-        @tf.function(input_signature=[tf.TensorSpec([None], tf.string, "image_bytes")])
-        def serve(image_bytes: tf.Tensor) -> dict[str, tf.Tensor]:
-            images = tf.map_fn(self._prepare_as_shown, image_bytes, fn_output_signature=self._image)
-            if not classes:
-                return self._from_pixels(images)
-            logits = self._logits(images)
-            probabilities = self.probabilities(logits)
-            best = tf.math.top_k(logits, min(_TOP, len(classes))).indices
-            return {
-                "logits": logits,
-                "classes": tf.gather(classes, best),
-                "names": tf.gather(names, best),
-                "scores": tf.gather(probabilities, best, batch_dims=1),
-                **self._of_every_label(logits),
+    def answers(
+        self, images: Iterable[str | bytes], batch: int = BATCH
+    ) -> Iterator[Answer | Fault]:
+        numbered, network = enumerate(images, 1), self._network
+        while some := list(itertools.islice(numbered, batch)):
+            read = [
+                network.read(one) if isinstance(one, str) else network.decode(one, f"number {n}")
+                for n, one in some
+            ]
+            readable = [one for one in read if not isinstance(one, Fault)]
+            outputs, rows = self._compute(np.array(readable)) if readable else {}, itertools.count()
+            for (_, given), pixels in zip(some, read, strict=True):
+                if isinstance(pixels, Fault):
+                    yield pixels
+                    continue
+                row, file = next(rows), given if isinstance(given, str) else None
+                yield Answer(file, pixels, {name: all_[row] for name, all_ in outputs.items()})
+
+    def logits(self, pixels: np.ndarray) -> np.ndarray:
+        return self._compute(pixels)["logits"]
+
+    def _compute(self, pixels: np.ndarray) -> dict[str, np.ndarray]:
+        import tensorflow as tf
+
+        with tf.device(self._device):
+            outputs = self._function(pixels.astype(np.float32))
+        return {name: value.numpy() for name, value in outputs.items()}
+
+    def described(self, answer: Answer, top: int) -> dict[str, Any]:
+        """With several labels to a picture, `top` hides none that counts as a yes."""
+        probabilities, marks = answer.probabilities, answer.outputs.get("labels")
+        order = (-probabilities).argsort(kind="stable").tolist()
+        chosen = [] if marks is None else [n for n in order if marks[n]]
+        shown = {*order[:top], *chosen}
+        guesses = [
+            {
+                "class": self.classes[n],
+                "name": readable_name(self.classes[n]),
+                "probability": float(probabilities[n]),
             }
+            for n in order
+            if n in shown
+        ]
+        labels = {} if marks is None else {"labels": [self.classes[n] for n in chosen]}
+        unfamiliar = bool(answer.outputs["unfamiliar"]) if self.trained.trust else None
+        return {"file": answer.file, "top": guesses, **labels, "unfamiliar": unfamiliar}
 
-        module = tf.Module()
-        module.weights, module.__call__ = list(self.model.variables), serve
-        module.from_pixels = self.from_pixels
-        module.classes = tf.Variable(classes, trainable=False, dtype=tf.string)
-        tf.saved_model.save(module, folder, {"serving_default": serve, "pixels": self.from_pixels})
+
+def _take_an_idle_gpu() -> None:
+    if idle := machine.idle_gpu_ids():
+        os.environ["CUDA_VISIBLE_DEVICES"] = idle[0]
+    elif machine.gpu_ids():
+        raise UsageError(
+            "Every GPU is in use, perhaps by a run. Remove Runtime.device = 'gpu' to predict on "
+            "the CPU, or wait for the run to end."
+        )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,6 +19,7 @@ from trainer.models.footprint import count_footprints
 from trainer.monitor import Monitor
 from trainer.planning.memory import largest_micro_batch
 from trainer.planning.plan import BatchLayout, evaluation_label
+from trainer.records.pictures import exact_digests
 from trainer.records.run import MULTI_LABEL_MEASURES, RunFolder, Scores
 from trainer.runs.checkpoints import weights_sha256
 from trainer.runs.known_pictures import KnownPictures
@@ -117,14 +119,19 @@ def _score(
     with out_of_memory_explained(layout):
         state = ModelState(config, devices, len(trained.classes))
         state.write(tensors)
-        evaluator = Evaluator(config, devices, state, split, layout.replica_batch, outputs, images)
+        answers = functools.partial(_answers, trained, images)
+        evaluator = Evaluator(
+            config, devices, state, split, layout.replica_batch, outputs, images, answers
+        )
         scores, plain = evaluator.run(worker, _STEPS_PER_LOOP, worker.stop.check)
         images.check_unchanged()
         if isinstance(main := evaluator.main, MultiLabelPass):
             if worker.peers.is_chief:
-                _write_label_files(config, images, scores, main.logits, main.truth)
+                logits = trained.calibration.applied(main.logits)
+                _write_label_files(config, images, scores, logits, main.truth, main.yes)
         elif score_files.destinations(config):
-            parts = worker.peers.exchange(evaluator.main.per_image(worker, worker.stop.check))
+            own = main.per_image(worker, worker.stop.check, trained.calibration.scale)
+            parts = worker.peers.exchange(own)
             if worker.peers.is_chief:
                 predictions = [score_files.Prediction(*row) for part in parts for row in part]
                 _write_files(config, images, predictions)
@@ -132,6 +139,8 @@ def _score(
     return {
         "top_1": scores.top_1,
         "top_5": scores.top_5,
+        **{key: value and list(value) for key, value in scores.intervals.items()},
+        "plain_interval": list(plain.main_interval or ()) if plain else None,
         "loss": scores.loss,
         "eval_images": scores.images,
         "split": config.run.eval_split,
@@ -148,6 +157,14 @@ def _score(
         "notes": images.notes + [_WITH_TRAINED] * config.run.score_training_images,
         "files": score_files.destinations(config),
     }
+
+
+def _answers(trained: TrainedModel, images: ImageSet, logits: np.ndarray, *_: Any) -> np.ndarray:
+    """No picture is scored by a threshold that was fitted on it."""
+    cuts, rows = trained.calibration.cuts, images.identities.get("validation")
+    if trained.trust and rows is not None:
+        cuts = trained.trust.cuts_for(exact_digests(rows), cuts)
+    return logits > cuts
 
 
 def _write_files(
@@ -167,7 +184,12 @@ def _write_files(
 
 
 def _write_label_files(
-    config: Config, images: ImageSet, scores: Scores, logits: np.ndarray, truth: np.ndarray
+    config: Config,
+    images: ImageSet,
+    scores: Scores,
+    logits: np.ndarray,
+    truth: np.ndarray,
+    yes: np.ndarray,
 ) -> None:
     from trainer.inference import mistakes
 
@@ -175,6 +197,6 @@ def _write_label_files(
     if run.per_class_file:
         score_files.write_per_label(run.per_class_file, scores.per_label or {})
     if run.predictions_file:
-        score_files.write_label_predictions(run.predictions_file, logits, truth, names, split)
+        score_files.write_label_predictions(run.predictions_file, logits, truth, yes, names, split)
     if run.mistakes_file:
-        mistakes.write_for_labels(run.mistakes_file, logits, truth, names, split, config.input)
+        mistakes.write_for_labels(run.mistakes_file, logits, truth, yes, names, split, config.input)

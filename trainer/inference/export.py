@@ -48,20 +48,20 @@ def export(
 
     import tensorflow as tf
 
-    from trainer.inference.classifier import Classifier
     from trainer.inference.formats import WRITERS
     from trainer.inference.int8 import Int8Export
+    from trainer.inference.network import Network
     from trainer.runtime.devices import hide_gpus
 
     hide_gpus()
     with tempfile.TemporaryDirectory() as scratch, tf.device("CPU:0"):
-        classifier, names = Classifier(trained), {}
+        network, names = Network(trained), {}
         for kind in formats:
-            names[kind], its_notes = WRITERS[kind](classifier, trained, Path(scratch))
+            names[kind], its_notes = WRITERS[kind](network, trained, Path(scratch))
             notes += its_notes
         quantised = {}
         if data:
-            int8_export = Int8Export(classifier, trained.config.input, data, monitor)
+            int8_export = Int8Export(network, trained.config.input, data, monitor)
             quantised = {
                 kind: int8_export.write(kind, Path(scratch, names[kind])) for kind in to_quantise
             }
@@ -69,9 +69,9 @@ def export(
         for name, text in (
             (
                 model_card.CARD,
-                model_card.card(trained, classifier.progress, names, notes, summaries),
+                model_card.card(trained, network.progress, names, notes, summaries),
             ),
-            (model_card.CLASSES, model_card.classes_table(trained.classes)),
+            (model_card.CLASSES, model_card.classes_table(trained)),
             ("classes.json", json.dumps(trained.classes, indent=1)),
             (preprocess.FILE_NAME, preprocess.script(trained.config.input)),
         ):
@@ -93,7 +93,7 @@ def export(
         "model_card": storage.join(output, model_card.CARD),
         "preprocess": storage.join(output, preprocess.FILE_NAME),
         "classes": len(trained.classes),
-        "step": classifier.step,
+        "step": network.step,
         "evaluation": label,
         "notes": notes,
     }

@@ -17,7 +17,7 @@ from tensorflow.lite.tools import flatbuffer_utils
 
 from trainer.config import Model
 from trainer.errors import UsageError
-from trainer.inference.classifier import Classifier
+from trainer.inference.network import Network
 from trainer.models import pretrained
 from trainer.models.cards import weight_format
 from trainer.models.torch_format import to_torch
@@ -29,22 +29,23 @@ Written = tuple[str, list[str]]
 
 _ONNX_OPSET = 17
 # Many programs, such as OpenCV, take only the first.
-_OUTPUTS = ["logits", "embeddings", "probabilities"]
+_OUTPUTS = ["logits", "embeddings", "probabilities", "labels", "unfamiliar"]
 
 
-def _saved_model(classifier: Classifier, _trained: TrainedModel, folder: Path) -> Written:
-    classifier.save(str(folder))
+def _saved_model(network: Network, _trained: TrainedModel, folder: Path) -> Written:
+    network.save(str(folder))
     return "", []
 
 
-def _safetensors(classifier: Classifier, trained: TrainedModel, folder: Path) -> Written:
+def _safetensors(network: Network, trained: TrainedModel, folder: Path) -> Written:
     model, notes = trained.config.model, []
     if family := model.network.family:
-        tensors = weight_format(family).for_timm(classifier.tensors, model)
+        tensors = weight_format(family).for_timm(network.tensors, model)
         notes.append(f"The safetensors are for {_in_timm(trained)}.")
     else:
-        tensors = to_torch(model.name, classifier.tensors)
-    metadata = pretrained.metadata(trained.config, trained.classes, trained.credits)
+        tensors = to_torch(model.name, network.tensors)
+    thresholds = trained.calibration.thresholds.tolist()
+    metadata = pretrained.metadata(trained.config, trained.classes, trained.credits, thresholds)
     (folder / hub.TENSORS).write_bytes(safetensors.numpy.save(tensors, metadata))
     flip = "In torchvision or timm, average the safetensors' logits with the flipped image's."
     return hub.TENSORS, notes + [flip] * trained.config.input.eval_flip
@@ -61,7 +62,7 @@ def _in_timm(trained: TrainedModel) -> str:
     return f"timm.create_model({', '.join(arguments)})"
 
 
-def _keras(classifier: Classifier, trained: TrainedModel, folder: Path) -> Written:
+def _keras(network: Network, trained: TrainedModel, folder: Path) -> Written:
     import keras  # noqa: TID251
 
     from trainer.inference import keras_model
@@ -74,9 +75,9 @@ def _keras(classifier: Classifier, trained: TrainedModel, folder: Path) -> Writt
 
     config = trained.config
     try:
-        save(keras_model.in_keras_3(classifier.model, config), keras, "model.keras")
+        save(keras_model.in_keras_3(network.model, config), keras, "model.keras")
     except keras_model.Untranslatable as lack:
-        model = keras_model.from_pixels(classifier.model, config)
+        model = keras_model.from_pixels(network.model, config)
         save(model, tf_keras, "tf_keras", save_format="tf")
         return "tf_keras", [
             f"There is no model.keras, since Keras 3 has no {lack}. Open the folder tf_keras with "
@@ -85,14 +86,12 @@ def _keras(classifier: Classifier, trained: TrainedModel, folder: Path) -> Writt
     return "model.keras", []
 
 
-def _onnx(classifier: Classifier, _trained: TrainedModel, folder: Path) -> Written:
+def _onnx(network: Network, _trained: TrainedModel, folder: Path) -> Written:
     import tf2onnx
     from onnx.defs import has
 
     logging.getLogger("tf2onnx").setLevel(logging.CRITICAL)
-    model, _ = tf2onnx.convert.from_function(
-        classifier.from_pixels, [classifier.pixels], _ONNX_OPSET
-    )
+    model, _ = tf2onnx.convert.from_function(network.from_pixels, [network.pixels], _ONNX_OPSET)
     # It leaves an operation that it does not know in the graph, where no runtime knows it either.
     if unknown := {node.op_type for node in model.graph.node if not has(node.op_type)}:
         raise UsageError(
@@ -103,16 +102,16 @@ def _onnx(classifier: Classifier, _trained: TrainedModel, folder: Path) -> Writt
     return "model.onnx", []
 
 
-def _tflite(classifier: Classifier, _trained: TrainedModel, folder: Path) -> Written:
-    (folder / "model.tflite").write_bytes(to_tflite(classifier))
+def _tflite(network: Network, _trained: TrainedModel, folder: Path) -> Written:
+    (folder / "model.tflite").write_bytes(to_tflite(network))
     return "model.tflite", []
 
 
-def to_tflite(classifier: Classifier, **converter_options: Any) -> bytes:
+def to_tflite(network: Network, **converter_options: Any) -> bytes:
     module = tf.Module()
-    module.weights, module.from_pixels = list(classifier.model.variables), classifier.from_pixels
+    module.weights, module.from_pixels = list(network.model.variables), network.from_pixels
     with tempfile.TemporaryDirectory() as scratch, contextlib.redirect_stdout(io.StringIO()):
-        tf.saved_model.save(module, scratch, classifier.from_pixels)
+        tf.saved_model.save(module, scratch, network.from_pixels)
         try:
             converter = tf.lite.TFLiteConverter.from_saved_model(scratch)
             for name, value in converter_options.items():
@@ -132,7 +131,7 @@ def to_tflite(classifier: Classifier, **converter_options: Any) -> bytes:
     return bytes(flatbuffer_utils.convert_object_to_bytearray(model))
 
 
-WRITERS: dict[str, Callable[[Classifier, TrainedModel, Path], Written]] = {
+WRITERS: dict[str, Callable[[Network, TrainedModel, Path], Written]] = {
     "savedmodel": _saved_model,
     "keras": _keras,
     "onnx": _onnx,

@@ -13,15 +13,15 @@ from trainer.config import Input
 from trainer.datasets.samples import Fault
 from trainer.datasets.split import Split
 from trainer.errors import Stopped, UsageError
-from trainer.inference.classifier import Classifier
 from trainer.inference.int8_data import Int8Data
+from trainer.inference.network import Network
 from trainer.inference.quantisers import QUANTISERS, STATIC, Quantiser
 from trainer.monitor import Monitor, counted, format_bytes
 from trainer.pipeline import batches, diagnosis
 from trainer.pipeline.iterators import iterate
 from trainer.records.run import MEASURES
 from trainer.training.failures import input_errors_named
-from trainer.training.label_scores import multi_hot, score_labels
+from trainer.trust.scores import multi_hot, of_labels
 
 log = logging.getLogger(__name__)
 
@@ -33,23 +33,21 @@ _FEW = 10
 
 
 class Int8Export:
-    def __init__(
-        self, classifier: Classifier, options: Input, data: Int8Data, monitor: Monitor
-    ) -> None:
-        self._classifier, self._data, self._monitor = classifier, data, monitor
+    def __init__(self, network: Network, options: Input, data: Int8Data, monitor: Monitor) -> None:
+        self._network, self._data, self._monitor = network, data, monitor
         self._measure = "mean_average_precision" if options.multi_label else "top_1"
         if isinstance(data.calibration, Split):
             self._calibration, _ = _sample(data.calibration, _MOST_CALIBRATED, options)
         else:
             files = np.array(data.calibration)[_spread(len(data.calibration), _MOST_CALIBRATED)]
-            read = list(map(classifier.read, files.tolist()))
+            read = list(map(network.read, files.tolist()))
             if fault := next((one for one in read if isinstance(one, Fault)), None):
                 raise UsageError(f"{fault} Remove it or replace it.")
             self._calibration = np.array(read)
         self._pixels, self._labels = _sample(
             data.scored.splits["validation"], _MOST_SCORED, options
         )
-        logits = self._logits("float32", lambda pixels: classifier.from_pixels(pixels)["logits"])
+        logits = self._logits("float32", lambda pixels: network.from_pixels(pixels)["logits"])
         self._float_score = self._score(logits)
 
     def write(self, kind: str, original: Path) -> dict[str, Any]:
@@ -108,7 +106,7 @@ class Int8Export:
         for scheme in quantiser.schemes:
             log.info("Quantising %s: %s.", original.name, scheme)
             try:
-                content = quantiser.quantise(self._classifier, original, scheme, self._calibration)
+                content = quantiser.quantise(self._network, original, scheme, self._calibration)
                 logits = self._logits(f"int8 in {quantiser.runtime}", quantiser.load(content))
             except (Stopped, OSError, MemoryError):
                 raise
@@ -136,7 +134,7 @@ class Int8Export:
             return float(np.mean(logits.argmax(1) == self._labels))
         sets = images.label_sets
         truth = multi_hot([sets[label] for label in self._labels], logits.shape[1])
-        return score_labels(logits, truth, images.outputs).mean_average_precision or 0
+        return of_labels(logits, truth, images.outputs).mean_average_precision or 0
 
 
 def _spread(count: int, most: int) -> np.ndarray:

@@ -15,7 +15,7 @@ from trainer.datasets.source import Request
 from trainer.datasets.split import Split
 from trainer.errors import LayoutError, UsageError
 from trainer.inference.evaluate import open_validation
-from trainer.inference.predict import images_at
+from trainer.inference.given_images import images_at
 from trainer.monitor import Monitor
 from trainer.records.run import RunDescription, RunFolder
 from trainer.runs.known_pictures import KnownPictures

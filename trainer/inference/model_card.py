@@ -16,7 +16,7 @@ from trainer.errors import printable
 from trainer.inference.preprocess import FILE_NAME
 from trainer.monitor import counted, format_dollars, format_duration
 from trainer.planning.plan import evaluation_label
-from trainer.records.run import Credit, Progress, RunDescription, RunFolder, TrainedAs
+from trainer.records.run import Credit, Progress, RunDescription, RunFolder, Scores, TrainedAs
 from trainer.runs.bill import stored_summary
 from trainer.runs.trained_model import TrainedModel
 from trainer.storage.text import csv_text, markdown_text
@@ -36,8 +36,8 @@ _USES_WITH_SEVERAL_LABELS = {
     "savedmodel": "`serving_default` takes image files, and `pixels` pixels; both give "
     "`probabilities`",
     "keras": "From pixels to probabilities, in layers that can be trained further",
-    "onnx": "From `pixels` to `probabilities`, `logits` and `embeddings`",
-    "tflite": "From `pixels` to `probabilities`, `logits` and `embeddings`",
+    "onnx": "From `pixels` to `labels`, `probabilities`, `logits` and `embeddings`",
+    "tflite": "From `pixels` to `labels`, `probabilities`, `logits` and `embeddings`",
 }
 _USES_WITHOUT_A_HEAD = {
     "savedmodel": "`serving_default` takes image files and `pixels` pixels; both give `embeddings`",
@@ -57,13 +57,15 @@ _METRICS = {
 }
 _SEVERAL_LABELS = (
     " A picture may have any number of them. Each one's probability is the sigmoid of its logit, "
-    "and counts as a yes above 0.5."
+    "and counts as a yes above that label's `threshold` there."
 )
 
 
-def classes_table(classes: Sequence[str]) -> str:
-    rows = ([output, name, readable_name(name)] for output, name in enumerate(classes))
-    return csv_text(["output", "class", "name"], rows)
+def classes_table(trained: TrainedModel) -> str:
+    titles = ["output", "class", "name", "threshold"][: 3 + trained.config.input.multi_label]
+    named = enumerate(zip(trained.classes, trained.calibration.thresholds.tolist(), strict=True))
+    rows = ([n, name, readable_name(name), cut][: len(titles)] for n, (name, cut) in named)
+    return csv_text(titles, rows)
 
 
 def card(
@@ -200,6 +202,11 @@ def _training(trained: TrainedModel, folder: RunFolder, progress: Progress) -> d
         f"{settings['Recipe.batch_size']:,}, with a {settings['Recipe.schedule']} schedule from a "
         f"peak rate of {peak:.3g}. These weights are those of step {progress.step:,}."
     )
+    if not settings["Recipe.epochs"]:
+        recipe = (
+            f"A linear head, fitted on {saved.data.train_images:,} images to the frozen features "
+            f"of {_origin(start)}."
+        )
     if teacher := next((one.plan["teacher"] for one in launches if one.plan.get("teacher")), None):
         recipe += f" They were distilled from {_origin(teacher)}."
     total, plan = stored_summary(folder) or progress.clock, launches[-1].plan if launches else {}
@@ -213,19 +220,42 @@ def _training(trained: TrainedModel, folder: RunFolder, progress: Progress) -> d
     return {
         "Recipe": recipe,
         "Scores": " ".join([_scores(trained, progress), *map(_text, saved.data.caveats)]),
+        "How far to trust it": _trust(trained, progress),
         "Cost": f"{took} {price}",
     }
+
+
+def _trust(trained: TrainedModel, progress: Progress) -> str:
+    if not trained.trust or trained.overridden:
+        return ""
+    lines = []
+    if folds := progress.cross_validation:
+        measure = "top_1" if folds.top_1 is not None else "mean_average_precision"
+        lines.append(
+            f"Cross-validation on the training pictures gave {_METRICS[measure][0]} "
+            f"{folds.shown(measure)}."
+        )
+    if progress.suspect_labels is not None:
+        lines.append(f"The labels of {progress.suspect_labels:,} training pictures were in doubt.")
+    lines += [
+        "The probabilities are calibrated. On the validation pictures they differed from how often "
+        f"the model was right by {100 * trained.trust.reliability.error:.0f} points on average.",
+        "The SavedModel, ONNX and LiteRT also give `unfamiliar`, for a picture unlike those that "
+        "it trained on. Do not trust its class. About 3% of its own kind are marked too.",
+    ]
+    return "\n".join(f"- {line}" for line in lines)
 
 
 class _Scored(NamedTuple):
     figures: dict[str, float]
     when: str
+    scores: Scores
 
 
 def _scores(trained: TrainedModel, progress: Progress) -> str:
     if isinstance(scored := _own_scores(trained, progress), str):
         return scored
-    shown = (f"{_METRICS[key][0]} {value:.1%}" for key, value in scored.figures.items())
+    shown = (f"{_METRICS[key][0]} {scored.scores.shown(key)}" for key in scored.figures)
     return f"{scored.when}: {', '.join(shown)}."
 
 
@@ -248,6 +278,6 @@ def _own_scores(trained: TrainedModel, progress: Progress) -> _Scored | str:
     left_out = {"top_5"} if len(trained.classes) <= 5 else set()
     figures = found.model_dump(include=_METRICS.keys() - left_out, exclude_none=True)
     enhanced = f" ({label})" if label else ""
-    return _Scored(
-        figures, f"On {found.images:,} validation images after epoch {own.epoch:.4g}{enhanced}"
-    )
+    when = f" after epoch {own.epoch:.4g}" if own.epoch else ""
+    ranges = ", with 95% intervals" if found.main_interval else ""
+    return _Scored(figures, f"On {found.images:,} validation images{when}{enhanced}{ranges}", found)

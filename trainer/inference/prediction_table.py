@@ -27,7 +27,7 @@ def checked_path(path: str) -> str:
 
 @contextlib.contextmanager
 def opened(
-    path: str | None, classes: list[str], top: int, several: bool
+    path: str | None, classes: list[str], top: int, several: bool, marks_unfamiliar: bool
 ) -> Iterator[Callable[[Mapping[str, Any], np.ndarray], None]]:
     """Yields a function that writes a prediction, given all its probabilities."""
     if path is None:
@@ -50,7 +50,8 @@ def opened(
                 (g["class"], g["name"], round(g["probability"], 6)) for g in prediction["top"]
             )
             cells = [cell for guess in guesses for cell in guess]
-        write_row([path_cell(prediction["file"]), *cells])
+        write_row([path_cell(prediction["file"]), *cells, *(prediction[key] for key in last)])
 
-    with outputs.table(path, ["file", *titles]) as write_row:
+    last = ["unfamiliar"] if marks_unfamiliar else []
+    with outputs.table(path, ["file", *titles, *last]) as write_row:
         yield write

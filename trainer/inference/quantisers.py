@@ -13,7 +13,7 @@ import numpy as np
 import tensorflow as tf
 
 from trainer.inference import formats
-from trainer.inference.classifier import Classifier
+from trainer.inference.network import Network
 from trainer.runtime import machine
 
 STATIC = "int8 weights and activations"
@@ -28,7 +28,7 @@ class Quantiser(NamedTuple):
     runtime: str
     schemes: tuple[str, ...]
     """They go from the fastest to the most exact. Only `STATIC` is calibrated."""
-    quantise: Callable[[Classifier, Path, str, np.ndarray], bytes]
+    quantise: Callable[[Network, Path, str, np.ndarray], bytes]
     load: Callable[[bytes], Runner]
 
 
@@ -37,13 +37,13 @@ def _one_by_one(calibration: np.ndarray) -> Iterator[dict[str, np.ndarray]]:
 
 
 def _quantise_tflite(
-    classifier: Classifier, _original: Path, scheme: str, calibration: np.ndarray
+    network: Network, _original: Path, scheme: str, calibration: np.ndarray
 ) -> bytes:
     with warnings.catch_warnings():
         # TensorFlow calibrates with its own interpreter, and then warns of that.
         warnings.filterwarnings("ignore", r"\s*Warning: tf.lite.Interpreter is deprecated")
         return formats.to_tflite(
-            classifier,
+            network,
             optimizations=[tf.lite.Optimize.DEFAULT],
             representative_dataset=(lambda: _one_by_one(calibration)) if scheme == STATIC else None,
         )
@@ -59,7 +59,7 @@ def _load_tflite(content: bytes) -> Runner:
 
 
 def _quantise_onnx(
-    _classifier: Classifier, original: Path, scheme: str, calibration: np.ndarray
+    _network: Network, original: Path, scheme: str, calibration: np.ndarray
 ) -> bytes:
     from onnxruntime import quantization
 

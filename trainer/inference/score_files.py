@@ -108,15 +108,20 @@ def write_per_label(path: str, per_label: Mapping[str, LabelScores]) -> None:
 
 
 def write_label_predictions(
-    path: str, logits: np.ndarray, truth: np.ndarray, names: list[str], split: Split
+    path: str,
+    logits: np.ndarray,
+    truth: np.ndarray,
+    yes: np.ndarray,
+    names: list[str],
+    split: Split,
 ) -> None:
     rows = (
         [
             path_cell(file),
-            *(LabelSet.of(itertools.compress(names, marks)) for marks in (true, own > 0)),
+            *(LabelSet.of(itertools.compress(names, marks)) for marks in (true, said)),
             *expit(own.astype(float)).round(6).tolist(),
         ]
-        for file, own, true in zip(split.file_names(), logits, truth, strict=True)
+        for file, own, true, said in zip(split.file_names(), logits, truth, yes, strict=True)
     )
     write_table(path, [*_OF_LABELLED_IMAGES, *probability_titles(names)], rows)
 

@@ -49,6 +49,8 @@ class Pretrained:
     unknown_pixels: str | None = None
     """Why torchvision's mean and deviation cannot be assumed, if the weights state none."""
     antialiases_positions: bool = True
+    thresholds: Sequence[float] = ()
+    """An export's, for several labels to a picture."""
 
     def at_image_size(self, config: Config) -> Pretrained:
         variables = positions.resampled(self.variables, config, self.antialiases_positions)
@@ -86,13 +88,16 @@ class Pretrained:
         return dataclasses.replace(self, variables={**self.variables, **head}, classes=classes)
 
 
-def metadata(config: Config, classes: list[str], credits: Sequence[Credit]) -> dict[str, str]:
+def metadata(
+    config: Config, classes: list[str], credits: Sequence[Credit], thresholds: Sequence[float] = ()
+) -> dict[str, str]:
     """What `export` stores beside the tensors, for `load` to find."""
     # A ResNet's tensors tell its network.
     roles = Role.PREPROCESSING | Role.HEAD | (Role(0) if config.model.is_resnet else Role.NETWORK)
     settings = {key: config.settings()[key] for key in keys(roles)}
     described = {"format_version": _FORMAT_VERSION, "classes": classes, "settings": settings}
     described["credits"] = [credit.to_json() for credit in credits]
+    described |= {"thresholds": thresholds} if config.input.multi_label else {}
     return {"format": "pt", _METADATA_KEY: json.dumps(described)}
 
 
@@ -132,6 +137,7 @@ def load(source: str, new_head: bool = False) -> Pretrained:
         tuple(credits),
         unknown_pixels=None if states_pixels else _against_torchvision(source, name, variables),
         antialiases_positions=bool(ours) or card.antialiases_positions,
+        thresholds=json.loads(ours).get("thresholds", ()) if ours and count else (),
     )
 
 

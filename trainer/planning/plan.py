@@ -191,6 +191,8 @@ class Plan:
 
     @property
     def training_flops(self) -> int:
+        if self.config.recipe.is_probe:
+            return self.footprint.forward_flops * self.data.train_images
         stages = self.schedule.stages(self.config.input)
         per_row = sum(self.footprints[s.image_size].training_flops * len(s.steps) for s in stages)
         return per_row * self.layout.global_batch
@@ -229,7 +231,7 @@ class Plan:
                 f"A peak rate of {self.schedule.peak_rate:g} is far above what {recipe.optimizer} "
                 "takes. Try Recipe.learning_rate = 1e-3 with Recipe.scale_learning_rate = False."
             )
-        if recipe.warmup_epochs > recipe.epochs:
+        if recipe.warmup_epochs > recipe.epochs > 0:
             notes.append(
                 f"The run ends within its {recipe.warmup_epochs:g} warm-up epochs, before the "
                 "peak rate. Lower Recipe.warmup_epochs."

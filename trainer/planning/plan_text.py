@@ -125,6 +125,16 @@ def plan_rows(plan: Plan) -> list[tuple[str, str]]:
         + (f"; ×{recipe.head_rate_factor:g} for the head" if recipe.head_rate_factor != 1 else ""),
         "FLOPs": f"{plan.training_flops:.3g} for all of the training",
     }
+    rows |= _rows_that_apply(plan)
+    of_steps = ("Layers", "Batch", "Steps", "Rate", "Auto") if recipe.is_probe else ()
+    shown = [row for row in rows.items() if row[0] not in of_steps]
+    return [*shown, *(("Note", note) for note in plan.notes)]
+
+
+def _rows_that_apply(plan: Plan) -> dict[str, str]:
+    config, recipe, data, rows = plan.config, plan.config.recipe, plan.data, {}
+    if recipe.fit_head and not config.model.keep_head:
+        rows["Head"] = "fitted on the frozen backbone's features, by cross-validation"
     if plan.automatic:
         rows["Auto"] = ", ".join(f"{k.partition('.')[2]}={v!r}" for k, v in plan.automatic.items())
     if plan.credits:
@@ -152,4 +162,4 @@ def plan_rows(plan: Plan) -> list[tuple[str, str]]:
         rows["Evaluation"] = f"{label}; the plain figure is given beside it"
     if config.runtime.price_per_hour is not None:
         rows["Price"] = f"${config.runtime.price_per_hour:,.2f} an hour"
-    return [*rows.items(), *(("Note", note) for note in plan.notes)]
+    return rows

@@ -52,15 +52,16 @@ class Schedule:
 
     @classmethod
     def for_data(cls, recipe: Recipe, train_images: int) -> Schedule:
-        if recipe.batch_size > train_images:
+        if recipe.batch_size > train_images and not recipe.is_probe:
             raise UsageError(
                 f"Recipe.batch_size = {recipe.batch_size} is more than the {train_images:,} "
                 "training images. Lower it."
             )
-        return cls(recipe, train_images // recipe.batch_size)
+        return cls(recipe, max(train_images // recipe.batch_size, 1))
 
     @property
     def total_steps(self) -> int:
+        """A probe's one step is the fit of its head."""
         return max(self.step_at(self.recipe.epochs), 1)
 
     @property
@@ -79,7 +80,7 @@ class Schedule:
         return self.origin + round(epoch * self.steps_per_epoch)
 
     def epoch_at(self, step: int) -> float:
-        return (step - self.origin) / self.steps_per_epoch
+        return 0 if self.recipe.is_probe else (step - self.origin) / self.steps_per_epoch
 
     def stages(self, options: Input) -> list[Stage]:
         """The size rises in a line over `resize_epochs`, in the steps of `training_sizes`."""

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import Any, Literal
 
 from trainer import storage
+from trainer.monitor import format_score
 from trainer.records.document import Document, Record
 
 MULTI_LABEL_MEASURES = {"mean_average_precision": "mAP", "mean_f1": "mean F1"}
@@ -100,7 +101,34 @@ class LabelScores(Record):
     f1: float | None
 
 
-class Scores(Record):
+Interval = tuple[float, float]
+
+
+class Intervals(Record):
+    """The 95% interval of each score of validation."""
+
+    top_1_interval: Interval | None = None
+    top_5_interval: Interval | None = None
+    mean_class_top_1_interval: Interval | None = None
+    mean_average_precision_interval: Interval | None = None
+    mean_f1_interval: Interval | None = None
+
+
+class ReliabilityBin(Record):
+    probability: float
+    right: float
+    answers: int
+
+
+class Reliability(Record):
+    """How often the model was right on validation pictures, by how sure it was."""
+
+    error: float
+    """The mean gap between the two, which is the expected calibration error."""
+    bins: list[ReliabilityBin]
+
+
+class Scores(Intervals):
     loss: float | None
     top_1: float | None = None
     top_5: float | None = None
@@ -124,6 +152,17 @@ class Scores(Record):
             top_5=None if multi_label else top_5 / images,
             images=round(images),
         )
+
+    @property
+    def intervals(self) -> dict[str, Any]:
+        return self.model_dump(include=set(Intervals.model_fields))
+
+    @property
+    def main_interval(self) -> Interval | None:
+        return self.top_1_interval or self.mean_average_precision_interval
+
+    def shown(self, measure: str) -> str:
+        return format_score(getattr(self, measure), getattr(self, f"{measure}_interval"))
 
     def rank(self, measure: str) -> tuple[float, float]:
         """Higher is better. Ties go by loss, and the order of a sum breaks none."""
@@ -198,6 +237,9 @@ class Progress(Record):
     """The launch in which these weights last trained. Earlier releases did not store it."""
     best_step: int | None = None
     rewarming: Rewarming | None = None
+    cross_validation: Scores | None = None
+    """A probe's, on its training pictures."""
+    suspect_labels: int | None = None
 
     @property
     def current_epochs(self) -> list[Epoch]:
@@ -231,7 +273,7 @@ class CheckpointMarker(Document):
     progress_sha256: str
 
 
-class Summary(Document):
+class Summary(Document, Intervals):
     status: Literal["running", "completed", "stopped", "failed"]
     step: int
     total_steps: int | None = None
@@ -272,6 +314,13 @@ class Summary(Document):
     plain_mean_average_precision: float | None = None
     best_mean_average_precision: float | None = None
     best_mean_f1: float | None = None
+    best_interval: Interval | None = None
+    plain_interval: Interval | None = None
+    """These are of the score that `best_by` names, and of the plain top-1 or mAP."""
+    cross_validation: Scores | None = None
+    suspect_labels: int | None = None
+    """How many training pictures a head that had not seen them would label otherwise."""
+    reliability: Reliability | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -297,6 +346,14 @@ class RunFolder:
     @property
     def pictures(self) -> str:
         return storage.join(self.path, "pictures.json")
+
+    @property
+    def suspects(self) -> str:
+        return storage.join(self.path, "suspect_labels.csv")
+
+    @property
+    def suspects_sheet(self) -> str:
+        return storage.join(self.path, "suspect_labels.png")
 
     @property
     def checkpoints(self) -> str:

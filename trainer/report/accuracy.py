@@ -8,8 +8,8 @@ from typing import Any
 
 from trainer.config import operative
 from trainer.errors import UsageError, abridge
-from trainer.monitor import counted, format_dollars
-from trainer.records.run import MEASURES, Epoch
+from trainer.monitor import counted, decimals_deserved, format_dollars, format_interval
+from trainer.records.run import MEASURES, Epoch, Scores
 from trainer.report import cost
 from trainer.report.content import Chart, Column, Section, Series, Table, without_backticks
 from trainer.report.sources import Run
@@ -70,11 +70,18 @@ def _curve(run: Run, measure: str) -> list[dict[str, Any]]:
         {"run": run.name, **e.validation.model_dump(include={*MEASURES, "top_5"})}
         | ({} if run.has_top_5 else {"top_5": None})
         | {f"plain_{measure}": e.plain_validation and getattr(e.plain_validation, measure)}
-        | {"evaluation": e.evaluation}
+        | {"evaluation": e.evaluation, "shown": e.validation.shown(measure)}
+        | {"plain_shown": e.plain_validation and e.plain_validation.shown(measure)}
+        | {"interval": _interval(e.validation)}
         | _costs(run, e)
         for e in run.epochs
         if e.validation
     ]
+
+
+def _interval(scores: Scores | None) -> str | None:
+    ends = scores.main_interval if scores else None
+    return format_interval(ends) if ends else None
 
 
 def _curve_label(name: str, curve: list[dict[str, Any]]) -> str:
@@ -107,7 +114,10 @@ def section(runs: list[Run], target: float | None, published: list[dict[str, Any
             series.append(Series(f"{machine}, published", points(rows), joined=False))
         return Chart(title, axis, f"Validation {MEASURES[measure]}, %", series, level=level)
 
-    top = [Column(key, title, "{:.2%}") for key, title in _SCORES[measure].items()]
+    last = (run.last_scores.main_interval for run in runs if run.last_scores)
+    percent = f"{{:.{max(map(decimals_deserved, last), default=1)}%}}"
+    top = [Column(key, title, percent) for key, title in _SCORES[measure].items()]
+    top.insert(1, Column("interval", "95% interval", "{!s}"))
     parts: list[Table | list[Chart]] = [
         [
             chart("epoch", "By epoch", "Epoch"),
@@ -159,12 +169,12 @@ def _finding(
     if not curve:
         return f"{name} has not been evaluated yet."
     peak, score = max(curve, key=lambda point: point[measure]), MEASURES[measure]
-    best = f"its best was {peak[measure]:.2%}"
-    if (plain := peak[f"plain_{measure}"]) is not None:
-        best += f" ({peak['evaluation']}; plain {plain:.2%})"
+    best = f"its best was {peak['shown']}"
+    if peak["plain_shown"]:
+        best += f" ({peak['evaluation']}; plain {peak['plain_shown']})"
     if target is None:
         last = curve[-1]
-        return f"{name} ended at {last[measure]:.2%} {score} after {_describe_cost(last)}; {best}."
+        return f"{name} ended at {last['shown']} {score} after {_describe_cost(last)}; {best}."
     if reached is None:
         return f"{name} has not reached {target:.1%} {score}; {best}."
     return f"{name} reached {target:.1%} {score} in {_describe_cost(reached)}; {best}."
@@ -174,7 +184,8 @@ def _describe_cost(point: dict[str, Any]) -> str:
     hours = point["billed_hours"]
     time = f"{hours:,.1f} hours" if hours >= 1 else f"{hours * 60:.1f} minutes"
     amount = "" if point["dollars"] is None else f" and {format_dollars(point['dollars'])}"
-    return f"{counted(round(point['epoch'], 2), 'epoch')}, {time}{amount}"
+    work = counted(round(point["epoch"], 2), "epoch") if point["epoch"] else "a fit of its head"
+    return f"{work}, {time}{amount}"
 
 
 def _overview(runs: list[Run], top: list[Column]) -> Table:
@@ -186,7 +197,7 @@ def _overview(runs: list[Run], top: list[Column]) -> Table:
         Column("strategy", "Strategy"),
         Column("replicas", "Replicas"),
         Column("data", "Data"),
-        Column(f"best_{top[0].key}", f"Best {MEASURES[top[0].key]}", "{:.2%}"),
+        Column(f"best_{top[0].key}", f"Best {MEASURES[top[0].key]}", top[0].format),
         *(
             column._replace(title=f"Last {column.title[0].lower()}{column.title[1:]}")
             for column in top
@@ -201,6 +212,7 @@ def _overview(runs: list[Run], top: list[Column]) -> Table:
         | run.summary.to_json()
         | {
             "run": run.name,
+            "interval": _interval(run.last_scores),
             "top_5": run.summary.top_5 if run.has_top_5 else None,
             "data": f"{run.description.data.train_images:,} images in "
             f"{len(run.description.data.classes):,} classes",

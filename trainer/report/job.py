@@ -11,7 +11,7 @@ from typing import Any
 from trainer import storage
 from trainer.config import Config
 from trainer.errors import UsageError
-from trainer.report import accuracy, cost, published, sources, throughput, writers
+from trainer.report import accuracy, cost, published, sources, throughput, trust, writers
 from trainer.report.content import Column, Section, Table
 from trainer.report.sources import Run, Sweep
 from trainer.storage import outputs
@@ -40,6 +40,7 @@ def report(paths: Sequence[str], output: str, options: Options) -> dict[str, Any
     points = published.accuracy_points() if options.published else []
     sections = [
         accuracy.section(runs, options.target, points),
+        trust.section(runs),
         cost.section(sweeps, options.recipe),
         throughput.section(sweeps),
         *([published.section(sweeps)] if options.published else []),

@@ -14,7 +14,7 @@ from trainer.errors import UsageError, suggest
 from trainer.machines import check_price, machine_table
 from trainer.monitor import counted
 from trainer.records.benchmark import BenchmarkFile
-from trainer.records.run import Epoch, History, RunDescription, RunFolder, Summary
+from trainer.records.run import Epoch, History, RunDescription, RunFolder, Scores, Summary
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,6 +80,10 @@ class Run:
     @property
     def multi_label(self) -> bool:
         return bool(self.description.settings.get("Input.multi_label"))
+
+    @property
+    def last_scores(self) -> Scores | None:
+        return next((epoch.validation for epoch in self.epochs[::-1] if epoch.validation), None)
 
     @property
     def has_top_5(self) -> bool:

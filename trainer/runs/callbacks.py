@@ -122,15 +122,17 @@ def epoch_lines(epoch: Epoch, epochs: float, classes: int, left: str | None = No
 
     def figures(scores: Scores) -> list[str]:
         shown = ("top_1", *MULTI_LABEL_MEASURES)
-        values = {MEASURES[measure]: getattr(scores, measure) for measure in shown}
-        return [f"{name} {value:.1%}" for name, value in values.items() if value is not None]
+        known = (measure for measure in shown if getattr(scores, measure) is not None)
+        return [f"{MEASURES[measure]} {scores.shown(measure)}" for measure in known]
 
     parts = [describe("train", epoch.train)] if epoch.train else []
     if scores := epoch.validation:
-        top_5 = f", top-5 {scores.top_5:.1%}" if classes > 5 and scores.top_5 is not None else ""
+        top_5 = (
+            f", top-5 {scores.shown('top_5')}" if classes > 5 and scores.top_5 is not None else ""
+        )
         parts.append(describe("validation", scores) + top_5)
         if scores.mean_class_top_1 and f"{scores.mean_class_top_1:.1%}" != f"{scores.top_1:.1%}":
-            parts.append(f"mean per class {scores.mean_class_top_1:.1%}")
+            parts.append(f"mean per class {scores.shown('mean_class_top_1')}")
     if epoch.plain_validation:
         parts.append(f"({epoch.evaluation}); plain {figures(epoch.plain_validation)[0]}")
     if epoch.skipped_images:
@@ -139,7 +141,7 @@ def epoch_lines(epoch: Epoch, epochs: float, classes: int, left: str | None = No
         parts.append(format_dollars(epoch.dollars))
     if left:
         parts.append(left)
-    lines = [f"Epoch {epoch.epoch:.4g}/{epochs:g}"]
+    lines = [f"Epoch {epoch.epoch:.4g}/{epochs:g}" if epochs else "Fitted the head"]
     for part in parts:
         if len(joined := f"{lines[-1]} | {part}") <= _COLUMNS:
             lines[-1] = joined

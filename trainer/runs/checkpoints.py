@@ -24,6 +24,7 @@ from trainer import storage
 from trainer.errors import TrainerError, UsageError, abridge
 from trainer.records.document import Damaged
 from trainer.records.run import CheckpointMarker, Progress
+from trainer.records.trust import Trust
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +33,7 @@ MODEL = "model/"
 AVERAGE = "average/"
 _TENSOR_FILES = (".data-00000-of-00001", ".index")
 _MARKER = ".json"
+_TRUST = ".trust.json"
 _SCRATCH = ".saving"
 
 
@@ -71,7 +73,8 @@ class Checkpoints:
                 )
         try:
             if step != self._whole_step:
-                self._store.remove(self._prefix(step) + _MARKER)
+                for suffix in (_MARKER, _TRUST):
+                    self._store.remove(self._prefix(step) + suffix)
                 self._write_tensors(step, checkpoint.tensors)
             self.write_progress(progress)
             self._whole_step = step
@@ -90,6 +93,13 @@ class Checkpoints:
         stored = progress.to_json()
         marker = CheckpointMarker(progress=stored, progress_sha256=_digest(stored))
         marker.write(self._prefix(progress.step) + _MARKER)
+
+    def write_trust(self, step: int, trust: Trust) -> None:
+        trust.write(self._prefix(step) + _TRUST)
+
+    def trust(self, step: int) -> Trust | None:
+        """Only the last and the best checkpoint of a run on pretrained weights have one."""
+        return Trust.read_if_present(self._prefix(step) + _TRUST)
 
     def progress(self, step: int) -> Progress:
         """A checkpoint without its tensors, which takes no TensorFlow."""
@@ -128,7 +138,7 @@ class Checkpoints:
             ValueError,
         ) as error:
             raise Damaged(f"{self._prefix(step)} is damaged ({_reason(error)}).") from None
-        self._whole_step = step
+        self._whole_step = max(step, self._whole_step or 0)
         return checkpoint
 
     def newest(self) -> Checkpoint | None:
@@ -206,7 +216,7 @@ class Checkpoints:
 
     def _remove(self, steps: Iterable[int]) -> None:
         for step in steps:
-            for suffix in (_MARKER, *_TENSOR_FILES):
+            for suffix in (_MARKER, _TRUST, *_TENSOR_FILES):
                 self._store.remove(self._prefix(step) + suffix)
 
 

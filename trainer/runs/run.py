@@ -25,12 +25,14 @@ from trainer.records.run import (
     History,
     Launch,
     Progress,
+    Reliability,
     RunDescription,
     RunFolder,
     Scores,
     Summary,
     TrainedAs,
 )
+from trainer.records.trust import Trust
 from trainer.runs import migrations, ownership, resuming, stored_code
 from trainer.runs.bill import Bill
 from trainer.runs.checkpoints import Checkpoint, Checkpoints, Tensors, weights_sha256, with_average
@@ -75,6 +77,7 @@ class Run:
         self._saver = ThreadPoolExecutor(1)
         self._saving: collections.deque[Future[None]] = collections.deque()
         self._last_saved: Checkpoint | None = None
+        self._reliability: Reliability | None = None
 
     def take_folder(self, config: Config) -> None:
         """Meets the other workers, and has the chief lock the folder."""
@@ -129,7 +132,8 @@ class Run:
 
     def restore(self, plan: Plan) -> Tensors | None:
         """Takes up the newest sound checkpoint, and returns its tensors if there is one."""
-        checkpoint, peers = self.checkpoints.newest(), self._worker.peers
+        is_probe, peers = plan.config.recipe.is_probe, self._worker.peers
+        checkpoint = None if is_probe else self.checkpoints.newest()  # A probe is fitted anew.
         peers.require_same(
             {
                 "the restored step": checkpoint and checkpoint.progress.step,
@@ -144,7 +148,8 @@ class Run:
             resuming.reset_foreign_momentum(checkpoint.tensors, progress, plan.config)
             log.info("Resuming from step %d of %d.", progress.step, schedule.total_steps)
         else:
-            resuming.check_nothing_was_lost(self.folder, self.checkpoints.steps(complete=False))
+            if not is_probe:
+                resuming.check_nothing_was_lost(self.folder, self.checkpoints.steps(complete=False))
             progress = Progress(steps_per_epoch=plan.schedule.steps_per_epoch)
         self.plan, self.progress, self.forecast = plan, progress, Forecast(plan, self.bill)
         self.skipped_steps = int(checkpoint.tensors["guard/skipped_steps"]) if checkpoint else 0
@@ -219,7 +224,10 @@ class Run:
     @property
     def can_score(self) -> bool:
         """Whether the weights have trained under this launch's classes and preprocessing."""
-        own, now = self.progress.trained_as, self._trains_as
+        return self.predicts_as(self.progress)
+
+    def predicts_as(self, progress: Progress) -> bool:
+        own, now = progress.trained_as, self._trains_as
         if own is None or own is now:
             return True
         was, is_now = (operative.prediction_settings(one.settings) for one in (own, now))
@@ -246,14 +254,32 @@ class Run:
         progress.step, self.skipped_steps = progress.step + result.steps, skipped_steps
         self.forecast.after_steps(progress.step, result.steps, result.seconds)
         progress.epoch_sums = [a + b for a, b in zip(progress.epoch_sums, result.sums, strict=True)]
+        progress.cross_validation = None
+        clock.skipped_images += result.skipped_images
+        clock.input_wait_seconds += result.input_wait_seconds
+        self._record_training(result.steps * self.plan.layout.global_batch, result.seconds)
+
+    def record_fit(self, seconds: float) -> None:
+        """A probe's one step. Any epochs that are added later begin after it."""
+        self.progress.step = self.progress.origin = 1
+        self._record_training(self.plan.data.train_images, seconds)
+
+    def record_trust(self, step: int, trust: Trust | None) -> None:
+        """The checkpoint of this step has been saved. Only the chief has a record."""
+        if trust:
+            self.checkpoints.write_trust(step, trust)
+            self._reliability = (
+                trust.reliability if step == self.progress.step else self._reliability
+            )
+
+    def _record_training(self, images: int, seconds: float) -> None:
+        progress, clock = self.progress, self.progress.clock
         progress.trained_as = self._trains_as
         progress.classes_version = self._description.classes_version
-        clock.train_images += result.steps * self.plan.layout.global_batch
-        clock.skipped_images += result.skipped_images
-        clock.train_seconds += result.seconds
-        clock.input_wait_seconds += result.input_wait_seconds
+        clock.train_images += images
+        clock.train_seconds += seconds
         if (price := self.plan.config.runtime.price_per_hour) is not None:
-            clock.train_dollars = (clock.train_dollars or 0) + price * result.seconds / 3600
+            clock.train_dollars = (clock.train_dollars or 0) + price * seconds / 3600
         clock.billed_seconds, clock.dollars = self.bill.total()
         # The folder may be another job's by now, and the last save may have failed.
         self.lock.check()
@@ -333,6 +359,14 @@ class Run:
             stop_reason=stop_reason,
             hours_left=self.forecast.hours_left,
             dollars_left=self.forecast.dollars_left,
+            **(scores.intervals if scores else {}),
+            best_interval=best_scores.intervals[f"{plan.best_by}_interval"]
+            if best_scores
+            else None,
+            plain_interval=plain.main_interval if plain else None,
+            cross_validation=progress.cross_validation,
+            suspect_labels=progress.suspect_labels,
+            reliability=self._reliability,
         )
 
     def _notes_on_skipping(self) -> Iterator[str]:
@@ -380,14 +414,12 @@ class Run:
         """The copy is a run folder with the last and the best checkpoint, and no logs."""
         folder = self.folder
         summary, store = Summary.read(folder.summary), storage.store_for(folder.path)
-        steps = (summary.step, summary.best_step or summary.step)
-        wanted = re.compile(
-            rf"checkpoint|ckpt-0*({'|'.join(map(str, steps))})\.(data-\d+-of-\d+|index|json)"
-        )
+        steps = f"{summary.step}|{summary.best_step or summary.step}"
+        wanted = re.compile(rf"checkpoint|ckpt-0*({steps})\.(data-\d+-of-\d+|index|(trust\.)?json)")
         names = [entry.name for entry in store.entries(folder.checkpoints)]
         # Markers come after their tensors in name order, and the summary comes last of all.
         paths = [storage.join(folder.checkpoints, name) for name in names if wanted.fullmatch(name)]
-        paths += [folder.pictures] * store.exists(folder.pictures)
+        paths += filter(store.exists, [folder.pictures, folder.suspects])
         for path in [*paths, folder.config, folder.description, folder.history, folder.summary]:
             target = output_dir + path.removeprefix(folder.path)
             storage.store_for(target).write(target, storage.read_bytes(path))

@@ -47,7 +47,8 @@ class StartingPoint:
                 "continue the run pass that alone."
             )
         stored = stored if stored and stored.settings["Model.weights"] == source else None
-        if source and not (stored and (summary := stored_summary(folder)) and summary.step):
+        has_saved = stored and (summary := stored_summary(folder)) and summary.step
+        if source and (config.recipe.is_probe or not has_saved):
             weights = _load(config, stored.pinned(source) if stored else source)
         if source and stored:
             own = {key: stored.settings[key] for key in keys(Role.NETWORK | Role.PREPROCESSING)}

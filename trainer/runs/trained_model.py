@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import logging
+import os
 import re
 from typing import cast
 
@@ -22,9 +24,12 @@ from trainer.records.run import (
     RunFolder,
     TrainedAs,
 )
+from trainer.records.trust import Trust
 from trainer.runs import migrations, stored_code
 from trainer.runs.checkpoints import AVERAGE, MODEL, Checkpoints
+from trainer.runtime.process import prepare_process
 from trainer.storage import hub
+from trainer.trust.calibration import Calibration
 
 log = logging.getLogger(__name__)
 
@@ -85,11 +90,27 @@ class TrainedModel:
         return positions.resampled(tensors, self.config), checkpoint.progress.model_copy(update=own)
 
     def final_weights(self) -> tuple[dict[str, np.ndarray], Progress | None]:
-        """The variables that predict, by their names in the model, and a run's progress."""
+        """The variables that predict, with any calibration in the head, and a run's progress."""
         tensors, progress = self.load()
         prefix = AVERAGE if self.config.recipe.ema_decay else MODEL
         own = {k.removeprefix(prefix): v for k, v in tensors.items() if k.startswith(prefix)}
+        if self.trust and progress and self.progress and progress.step == self.progress.step:
+            own["fc/kernel"] = own["fc/kernel"] * np.float32(self.calibration.scale)
+            own["fc/bias"] = self.calibration.applied(own["fc/bias"])
         return own, progress
+
+    @functools.cached_property
+    def trust(self) -> Trust | None:
+        if not (isinstance(self.source, RunFolder) and self.progress):
+            return None
+        return Checkpoints(self.source.checkpoints).trust(self.progress.step)
+
+    @functools.cached_property
+    def calibration(self) -> Calibration:
+        if trust := self.trust:
+            return Calibration(trust.scale, np.array(trust.shifts), np.array(trust.thresholds))
+        none, own = Calibration.none(len(self.classes)), getattr(self.source, "thresholds", ())
+        return none._replace(thresholds=np.array(own)) if own else none
 
 
 def _untrained(folder: RunFolder) -> UsageError:
@@ -114,6 +135,15 @@ def _chosen_checkpoint(folder: RunFolder, run: RunDescription, which: str) -> Pr
             "classes than the run has now. Train on with the new ones first."
         )
     return progress
+
+
+def config_of(model: Config | str | os.PathLike[str]) -> Config:
+    """A run's folder, or whatever else `--weights` takes, stands for a config that names it."""
+    if isinstance(model, Config):
+        return model
+    prepare_process()
+    name = os.fspath(model)
+    return Config().updated({"Run.model_dir" if is_run(name) else "Model.weights": name})
 
 
 def locate(given: Config, needs_head: bool = True) -> TrainedModel:

@@ -7,6 +7,7 @@ import ctypes
 import importlib
 import importlib.util
 import os
+import random
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -167,3 +168,16 @@ def filter_native_logs() -> None:
     os.close(read_end)
     os.close(write_end)
     sys.stderr = terminal
+
+
+@contextlib.contextmanager
+def callers_random_state_kept() -> Iterator[None]:
+    """Keras seeds Python's and NumPy's generators along with its own."""
+    import numpy as np
+
+    of_python, of_numpy = random.getstate(), np.random.get_state()
+    try:
+        yield
+    finally:
+        random.setstate(of_python)
+        np.random.set_state(of_numpy)

@@ -26,7 +26,7 @@ FOLDER_MARK = ".resnet-trainer"
 _OF_LABELS = r'(,"?probability of .*)'
 # Each kind of file, by how it begins.
 PREDICT_TABLE = (
-    r"file,predicted,name,probability(,predicted_\d+,name_\d+,probability_\d+)*\r?\n"
+    r"file,predicted,name,probability(,predicted_\d+,name_\d+,probability_\d+)*(,unfamiliar)?\r?\n"
     rf"|file,predicted{_OF_LABELS}"
 )
 PER_IMAGE = (
@@ -39,7 +39,7 @@ PER_CLASS = (
 CONFUSION = r"label \\ predicted,|label,predicted,images\r?\n"
 PICTURE = rf"(?s:.PNG.*tEXtSoftware\0{MARK}|\xff\xd8.*\xff\xfe..{MARK})"
 EMBEDDINGS = r"(?s:PK\x03\x04.{26}written_by_resnet_trainer\.npy)"
-TABLES = "|".join([PREDICT_TABLE, PER_IMAGE, PER_CLASS, CONFUSION])
+TABLES = "|".join([PREDICT_TABLE, PER_IMAGE, PER_CLASS, CONFUSION, "file,label,suggested,score"])
 _HEAD_BYTES = 1 << 16
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -15,6 +15,7 @@ import tf_keras as keras
 from orbit.utils import loop_fns
 
 from trainer.config import Config, Input
+from trainer.datasets import separation
 from trainer.datasets.image_set import ImageSet
 from trainer.datasets.split import Split
 from trainer.errors import TrainerError
@@ -29,13 +30,15 @@ from trainer.runtime.devices import Devices
 from trainer.tf_internals import forward
 from trainer.training import losses
 from trainer.training.failures import input_errors_named
-from trainer.training.label_scores import multi_hot, score_labels
 from trainer.training.programs import calling_programs, compiled
 from trainer.training.state import ModelState
 from trainer.training.warm_up import Trial
+from trainer.trust.scores import multi_hot, of_labels, of_ranks, with_intervals
 
 _LEFT_OUT = -1e30  # Not minus infinity, which times a target of zero would be NaN.
 _HALF = 1 << 16
+Answers = Callable[[np.ndarray, np.ndarray, np.ndarray], np.ndarray]
+"""From the logits, the true labels and the groups, to the labels that count as a yes."""
 
 
 def validation_sums(logits: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
@@ -61,14 +64,19 @@ class Evaluator:
         split: Split,
         replica_batch: int,
         outputs: Sequence[int] = (),
-        sets_of: ImageSet | None = None,
+        images: ImageSet | None = None,
+        answers: Answers | None = None,
     ) -> None:
-        """If `outputs` are given, only they compete. `sets_of` knows any sets of labels."""
+        """If `outputs` are given, only they compete. `images` knows groups and sets of labels."""
+        units = separation.units_of(images, "validation") if images else np.arange(split.images)
 
         def create(options: Input, model: keras.Model, outputs: Sequence[int] = ()) -> Pass:
-            if sets_of and sets_of.multi_label:
-                return MultiLabelPass(options, devices, model, split, replica_batch, sets_of)
-            return Pass(options, devices, model, split, replica_batch, state.num_classes, outputs)
+            usual = options, devices, model, split, replica_batch, state.num_classes, outputs
+            if images and images.multi_label:
+                return MultiLabelPass(units, images, answers, *usual)
+            return (
+                GroupedPass(units, *usual) if len(np.unique(units)) < len(units) else Pass(*usual)
+            )
 
         self.main = create(config.input, state.final_model, outputs)
         self._passes = [self.main]
@@ -131,12 +139,13 @@ class Pass:
         scores = Scores.from_sums(sums.tolist())
         if scores is None or scores.images != self._split.images:
             raise self._miscount(sums[-1])
-        hits, images = of_classes.reshape(2, -1)
-        scores.mean_class_top_1 = float(np.mean(hits[images > 0] / images[images > 0]))
-        return scores
+        return with_intervals(scores, *of_classes.reshape(2, -1))
 
-    def per_image(self, monitor: Monitor, between_steps: Callable[[], None]) -> list[list[Any]]:
-        """This worker's images, each as the fields of a `score_files.Prediction`."""
+    def per_image(
+        self, monitor: Monitor, between_steps: Callable[[], None], scale: float = 1
+    ) -> list[list[Any]]:
+        """This worker's images as `score_files.Prediction`s, with the logits times `scale`."""
+        self._scale = scale
         iterator = iterate(self._distributed(numbered=True))
         rows: list[tuple[Any, ...]] = []
         predict = compiled(self._predict_batch, self._devices)
@@ -195,34 +204,22 @@ class Pass:
         return validation_sums(self._logits(batch), received(batch)["label"])
 
     def _predict_batch(self, batch: Batch) -> tuple[tf.Tensor, ...]:
-        batch, logits = received(batch), self._logits(batch)
+        batch, logits = received(batch), self._logits(batch) * self._scale
         best = tf.math.top_k(logits).indices[:, 0]
         top_logit, probability = (tf.reduce_max(x, -1) for x in (logits, tf.nn.softmax(logits)))
         rank = losses.label_rank(logits, batch["label"])
         return batch["number"], batch["label"], best, rank, probability, top_logit
 
 
-class MultiLabelPass(Pass):
-    """Average precision ranks all the images, so every worker gathers all their logits."""
+class RowsPass(Pass):
+    """Every worker gathers some values for each image."""
 
+    TITLE = "Evaluating"
     _NUMBERED = True
 
-    logits: np.ndarray
-    truth: np.ndarray
-    """`run` leaves both with a row for each image, in the split's order."""
-
-    def __init__(
-        self,
-        options: Input,
-        devices: Devices,
-        model: keras.Model,
-        split: Split,
-        replica_batch: int,
-        images: ImageSet,
-    ) -> None:
-        self._names, self._sets = images.outputs, images.label_sets
-        super().__init__(options, devices, model, split, replica_batch, len(self._names))
-        self._rows = compiled(self._rows_of_batch, devices)
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._rows = compiled(self._rows_of_batch, self._devices)
         self._gather = tf.function(self._gather_step, autograph=False)
 
     def trial(self) -> Trial:
@@ -235,24 +232,28 @@ class MultiLabelPass(Pass):
 
         return Trial("an evaluation", trace, run, [self._rows])
 
-    def run(
+    def rows(
         self, monitor: Monitor, steps_per_loop: int, between_loops: Callable[[], None]
-    ) -> Scores:
-        iterator, found = iterate(self._dataset), []
-        with monitor.task("Evaluating", self._steps) as update:
+    ) -> Iterator[list[np.ndarray]]:
+        """Yields each step's images: their numbers in the split, their labels and their values."""
+        iterator, seen = iterate(self._dataset), 0
+        with monitor.task(self.TITLE, self._steps) as update:
             for done in range(self._steps):
                 if done % steps_per_loop == 0:
                     between_loops()
                     update(done, "")
-                found.append(self._next_rows(iterator))
-        numbers, labels, logits = map(np.concatenate, zip(*found, strict=True))
-        [real] = np.nonzero(labels != PADDING)
-        if len(real) != self._split.images:
-            raise self._miscount(len(real))
-        order = real[np.argsort(numbers[real])]
-        self.logits = logits[order]
-        self.truth = multi_hot([self._sets[label] for label in labels[order]], self._classes)
-        return score_labels(self.logits, self.truth, self._names)
+                columns = self._next_rows(iterator)
+                seen += (is_real := columns[1] != PADDING).sum()
+                yield [column[is_real] for column in columns]
+        if seen != self._split.images:
+            raise self._miscount(seen)
+
+    def _in_order(self, *arguments: Any) -> tuple[np.ndarray, np.ndarray]:
+        numbers, labels, values = map(np.concatenate, zip(*self.rows(*arguments), strict=True))
+        return labels[order := np.argsort(numbers)], values[order]
+
+    def _values(self, batch: Batch) -> tf.Tensor:
+        return self._logits(batch)
 
     def _next_rows(self, iterator: Any) -> list[np.ndarray]:
         with self._errors_named(), calling_programs(self._devices):
@@ -267,4 +268,48 @@ class MultiLabelPass(Pass):
         """One float32 tensor, which every device can send. It holds each integer in two halves."""
         whole = tf.stack([received(batch)[key] for key in ("number", "label")], 1)
         halves = tf.cast(tf.concat([whole // _HALF, whole % _HALF], 1), tf.float32)
-        return tf.concat([halves, self._logits(batch)], 1)
+        return tf.concat([halves, self._values(batch)], 1)
+
+
+class GroupedPass(RowsPass):
+    """The intervals depend on which groups the mistakes fall in."""
+
+    def __init__(self, units: np.ndarray, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._units = units
+
+    def run(
+        self, monitor: Monitor, steps_per_loop: int, between_loops: Callable[[], None]
+    ) -> Scores:
+        labels, values = self._in_order(monitor, steps_per_loop, between_loops)
+        return of_ranks(values[:, 0], values[:, 1], labels, self._units)
+
+    def _values(self, batch: Batch) -> tf.Tensor:
+        logits, labels = self._logits(batch), received(batch)["label"]
+        ranks = tf.cast(losses.label_rank(logits, labels), tf.float32)
+        return tf.stack([ranks, losses.cross_entropy(logits, labels)], 1)
+
+
+class MultiLabelPass(RowsPass):
+    """Average precision ranks all the images."""
+
+    logits: np.ndarray
+    truth: np.ndarray
+    yes: np.ndarray
+    """`run` leaves these with a row for each image, in the split's order."""
+
+    def __init__(
+        self, units: np.ndarray, images: ImageSet, answers: Answers | None, *arguments: Any
+    ) -> None:
+        super().__init__(*arguments)
+        self._units, self._images, self._answers = units, images, answers
+
+    def run(
+        self, monitor: Monitor, steps_per_loop: int, between_loops: Callable[[], None]
+    ) -> Scores:
+        labels, self.logits = self._in_order(monitor, steps_per_loop, between_loops)
+        self.truth = multi_hot(self._images.label_sets, self._classes)[labels]
+        self.yes = self.logits > 0
+        if self._answers and np.isfinite(self.logits).all():
+            self.yes = self._answers(self.logits, self.truth, self._units)
+        return of_labels(self.logits, self.truth, self._images.outputs, self.yes, self._units)

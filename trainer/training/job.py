@@ -42,6 +42,11 @@ class Job:
     resumes: bool
     """Whether the run folder holds this very run already."""
 
+    @property
+    def is_assessed(self) -> bool:
+        """Whether the run is calibrated, and looks for suspect labels."""
+        return bool(self.config.model.weights) and not self.images.has_imagenets_classes
+
     def make_plan(self, devices: ChosenDevices, monitor: Monitor, **facts: Any) -> Plan:
         """Makes the plan and prints it. `facts` go to `make_plan`."""
         images = self.images

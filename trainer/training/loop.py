@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import logging
 import math
@@ -15,9 +16,11 @@ from trainer.extending import Callback
 from trainer.machines import Machine
 from trainer.monitor import Update
 from trainer.planning.plan import Plan, checkpoint_copies, make_plan, race_is_due
+from trainer.records.document import Damaged
 from trainer.records.run import Scores, Summary
+from trainer.runs.bill import limit_reached
 from trainer.runs.callbacks import Callbacks, EpochLog, Limits, Patience
-from trainer.runs.checkpoints import weights_sha256
+from trainer.runs.checkpoints import AVERAGE, MODEL, weights_sha256
 from trainer.runs.run import LoopResult, Run
 from trainer.runs.tensorboard import ProfilerWindow, TensorBoard
 from trainer.runtime import health
@@ -25,15 +28,18 @@ from trainer.runtime.devices import Devices, open_devices
 from trainer.runtime.machine import GIB, gpu_ids, memory_in_use
 from trainer.runtime.worker import Worker
 from trainer.training import race
+from trainer.training.assessment import Assessment
 from trainer.training.distillation import create_objective
 from trainer.training.evaluator import Evaluator
 from trainer.training.failures import out_of_memory_explained
 from trainer.training.feed import Feed
 from trainer.training.job import Job
+from trainer.training.probe import Probe
 from trainer.training.state import TrainState
 from trainer.training.step import TrainStep
 from trainer.training.warm_up import run_trials
 from trainer.training.xla_caches import AutotuningCache, programs_shared
+from trainer.trust.calibration import cross_fitted_answers
 
 log = logging.getLogger(__name__)
 
@@ -65,8 +71,7 @@ def train(
     plan = _plan(job, run, worker, devices)
     devices = devices.choosing(plan.choices)
     with out_of_memory_explained(plan.layout):
-        state = _restore(job, run, worker, devices, plan)
-        loop = TrainingLoop(job, run, worker, devices, state)
+        loop = _restore(job, run, worker, devices, plan)
         loop.warm_up()
         autotuning.store()
         worker.stop.defer()
@@ -104,23 +109,43 @@ def _plan(job: Job, run: Run, worker: Worker, devices: Devices) -> Plan:
     return plan
 
 
-def _restore(job: Job, run: Run, worker: Worker, devices: Devices, plan: Plan) -> TrainState:
-    state = TrainState(job.config, devices, len(job.images.outputs), plan.frozen_statistics)
+def _restore(
+    job: Job, run: Run, worker: Worker, devices: Devices, plan: Plan
+) -> TrainingLoop | Probe:
+    config = job.config
+    if config.recipe.is_probe:  # Its checkpoint needs no momentum for the backbone.
+        config = dataclasses.replace(
+            config, model=dataclasses.replace(config.model, freeze="backbone")
+        )
+    state = TrainState(config, devices, len(job.images.outputs), plan.frozen_statistics)
     if tensors := run.restore(plan):
         state.write(state.with_own_slots(tensors))
     elif job.pretrained:
-        state.start_from(job.pretrained.variables, job.config.model.keep_head)
+        state.start_from(job.pretrained.variables, config.model.keep_head)
         first = {"the first weights": weights_sha256(state.read())[:12]}
         worker.peers.require_same(first, "Give all the same --weights.")
-    return state
+    assessment = Assessment(job, run, worker, devices, state)
+    if config.recipe.is_probe:
+        return Probe(job, run, worker, state, assessment)
+    return TrainingLoop(job, run, worker, devices, state, assessment, is_new=not tensors)
 
 
 class TrainingLoop:
     """Trains for a few seconds, evaluates, saves, and stops when asked, alike on every worker."""
 
     def __init__(
-        self, job: Job, run: Run, worker: Worker, devices: Devices, state: TrainState
+        self,
+        job: Job,
+        run: Run,
+        worker: Worker,
+        devices: Devices,
+        state: TrainState,
+        assessment: Assessment,
+        is_new: bool,
     ) -> None:
+        self._assessment, self._is_assessed = assessment, job.is_assessed
+        wants_a_fit = job.is_assessed or job.config.recipe.fit_head
+        self._fits_first = is_new and wants_a_fit and not job.config.model.keep_head
         self.images, self.run, self.worker, self.state = job.images, run, worker, state
         self.devices = devices
         self.config, self.schedule, layout = job.config, run.plan.schedule, run.plan.layout
@@ -136,7 +161,8 @@ class TrainingLoop:
             state,
             splits["validation"],
             layout.replica_batch,
-            sets_of=job.images,
+            images=job.images,
+            answers=cross_fitted_answers if job.is_assessed else None,
         )
         callbacks: list[Callback] = [EpochLog(run)]
         if worker.is_chief:
@@ -161,12 +187,15 @@ class TrainingLoop:
         sizes = [stage.image_size for stage in reversed(self.run.plan.stages_from(self.step))]
         trials = [t for size in sizes for t in self.train_step.trials(self.feed.noise(size), size)]
         run_trials([*trials, *self.evaluator.trials()], self.state, self.devices, self.worker)
+        if self._fits_first:
+            self._assessment.before_training()
 
     def train(self) -> Summary:
         """Ends with a checkpoint, whether the run is complete or was stopped."""
         run, total_steps = self.run, self.schedule.total_steps
         start = {"step": self.step, "settings": operative.to_json(self.config)}
         self.callbacks.call("on_start", run.plan.to_json() | start)
+        self._assessment.write_suspects()
         self._save("running", wait=True)
         stage_end, batches = self.step, None
         with self.worker.task("Training", total_steps, self.step) as update:
@@ -192,7 +221,39 @@ class TrainingLoop:
             raise error
         if complete:
             self.stop_signal = None
+        is_spent = self.worker.peers.ask_chief(
+            lambda: limit_reached(self.config, *run.bill.total())
+        )
+        has_ended = complete or not (self.stop_signal or is_spent or run.evaluation_is_pending)
+        if self._is_assessed and has_ended and self.step and run.can_score:
+            complete &= self._assess()
         return self._save("completed" if complete else "stopped", wait=True)
+
+    def _assess(self) -> bool:
+        """Calibrates the last checkpoint and the best. Returns False if a signal cut that short."""
+        run, best = self.run, self.run.progress.best
+        self._save("running", wait=True)  # The last save reuses these tensors.
+        self.worker.peers.exchange("saved")
+        try:
+            run.record_trust(self.step, self._assessment.of_trained(self._stop_on_a_signal))
+            if best and best.step != self.step and self._take_up(best.step):
+                run.record_trust(best.step, self._assessment.of_trained(self._stop_on_a_signal))
+        except Stopped:
+            if not self.stop_signal:
+                raise
+        return not self.stop_signal
+
+    def _take_up(self, step: int) -> bool:
+        """Gives the model an earlier checkpoint's weights, if those predict as this launch's do."""
+        checkpoint = None
+        with contextlib.suppress(Damaged):
+            checkpoint = self.run.checkpoints.load(step)
+        is_alike = bool(checkpoint and self.run.predicts_as(checkpoint.progress))
+        if not (all(self.worker.peers.exchange(is_alike)) and checkpoint):
+            return False
+        own = {k: v for k, v in checkpoint.tensors.items() if k.startswith((MODEL, AVERAGE))}
+        self.state.write(self.state.read() | own)
+        return True
 
     def _train_steps(self, batches: Any, steps: int, update: Update) -> None:
         run, state, scaler = self.run, self.state, self.state.loss_scaler

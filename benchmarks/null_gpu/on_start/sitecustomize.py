@@ -14,7 +14,7 @@ import wrapt
 def _count_every_image(evaluator: ModuleType) -> None:
     import numpy as np
 
-    run, next_rows = evaluator.Pass._run, evaluator.MultiLabelPass._next_rows
+    run, next_rows = evaluator.Pass._run, evaluator.RowsPass._next_rows
 
     def all_wrong(self: Any, iterator: Any, steps: int) -> np.ndarray:
         sums = np.zeros_like(run(self, iterator, steps))
@@ -23,11 +23,11 @@ def _count_every_image(evaluator: ModuleType) -> None:
         return sums
 
     def all_undecided(self: Any, iterator: Any) -> list[np.ndarray]:
-        next_rows(self, iterator)
+        width = next_rows(self, iterator)[2].shape[1]
         numbers = np.arange(self._split.images if _is_first_use(self, iterator) else 0)
-        return [numbers, np.zeros_like(numbers), np.zeros((len(numbers), self._classes))]
+        return [numbers, np.zeros_like(numbers), np.zeros((len(numbers), width), "f")]
 
-    evaluator.Pass._run, evaluator.MultiLabelPass._next_rows = all_wrong, all_undecided
+    evaluator.Pass._run, evaluator.RowsPass._next_rows = all_wrong, all_undecided
 
 
 def _is_first_use(of_pass: Any, iterator: Any) -> bool:
