@@ -68,7 +68,7 @@ locks: $(READY)
 	UV=$(BIN)/uv requirements/lock.sh
 
 $(READY): requirements/dev.txt setup.cfg
-	@$(PYTHON) -c 'import sys; sys.version_info[:2] in [(3, 11), (3, 12)] or sys.exit("Python 3.11 or 3.12 is needed: make PYTHON=python3.11")'
+	@$(PYTHON) -c 'import sys; sys.version_info[:2] in [(3, 11), (3, 12), (3, 13)] or sys.exit("Python 3.11 to 3.13 is needed: make PYTHON=python3.11")'
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --no-deps -r requirements/dev.txt
 	$(BIN)/python -m pip install --quiet --no-deps --no-build-isolation --editable .

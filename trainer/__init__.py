@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from trainer.extending import Callback, Optimizer
 from trainer.monitor import current_monitor
+from trainer.notebook import Result, progress_shown
 from trainer.runtime.imports import failed_import_explained
 from trainer.runtime.process import callers_random_state_kept, leave_process_alone, prepare_process
 from trainer.version import VERSION
@@ -57,6 +58,7 @@ def load_config(
 
 
 @failed_import_explained()
+@progress_shown()
 def estimate(
     config: Config | None = None,
     machines: str | Iterable[str] = (),
@@ -81,10 +83,11 @@ def estimate(
     options = Options(
         names, target, files, prices or {}, table, spot, assumptions or {}, list(arguments)
     )
-    return estimate(config or load_config(), options)
+    return Result(estimate(config or load_config(), options))
 
 
 @failed_import_explained()
+@progress_shown()
 def train(
     config: Config,
     *,
@@ -100,7 +103,7 @@ def train(
     `launched_at` is the `time.monotonic` from which the run is billed, if not from now.
     """
     from trainer.machines import chosen_machine
-    from trainer.records.run import Summary
+    from trainer.records.run import RunFolder, Summary
     from trainer.runs.starting_point import StartingPoint
     from trainer.runtime.cluster import read_cluster
     from trainer.training import preflight
@@ -115,26 +118,30 @@ def train(
             of_machine["Input.staged_form"] = cheapest_form(config, rented, spot)
         start = StartingPoint.of(config, of_machine)
         if not dry_run:
-            return preflight.train(start, monitor, callbacks, rented, launched_at)
+            summary = preflight.train(start, monitor, callbacks, rented, launched_at)
+            return Result(summary).showing([RunFolder(config.run.model_dir or "").suspects_sheet])
         if rented:
             from trainer.estimates.dry_run import dry_run as dry_run_elsewhere
 
             plan = dry_run_elsewhere(start, rented, spot, monitor, callbacks)
         else:
             plan = preflight.dry_run(start, monitor, callbacks).to_json()
-    return {"format_version": Summary.VERSION, "status": "dry_run", **plan}
+    return Result(format_version=Summary.VERSION, status="dry_run", **plan)
 
 
 @failed_import_explained()
+@progress_shown()
 def evaluate(config: _Model) -> dict[str, Any]:
     """Scores a run, or `Model.weights`, on every validation image."""
     from trainer.inference.evaluate import evaluate
 
     with callers_random_state_kept():
-        return evaluate(_config_of(config), current_monitor())
+        result = evaluate(_config_of(config), current_monitor())
+    return Result(result).showing(result["files"])
 
 
 @failed_import_explained()
+@progress_shown()
 def predict(
     config: _Model, files: _Path | Iterable[_Path], top: int = 5, *, listed: bool = True
 ) -> dict[str, Any]:
@@ -146,12 +153,15 @@ def predict(
 
     paths = [files] if isinstance(files, str | os.PathLike) else files
     with callers_random_state_kept():
-        return predict(
+        result = predict(
             _config_of(config), [os.fspath(path) for path in paths], top, current_monitor(), listed
         )
+    maps = (path for one in result["predictions"] for path in one.get("heat_maps", ()))
+    return Result(result).showing(maps)
 
 
 @failed_import_explained()
+@progress_shown()
 def export(
     config: _Model, output: _Path, formats: str | Iterable[str] = (), *, int8: bool = False
 ) -> dict[str, Any]:
@@ -160,7 +170,7 @@ def export(
 
     kinds = [formats] if isinstance(formats, str) else list(formats)
     with callers_random_state_kept():
-        return export(_config_of(config), os.fspath(output), kinds, int8, current_monitor())
+        return Result(export(_config_of(config), os.fspath(output), kinds, int8, current_monitor()))
 
 
 @failed_import_explained()
@@ -181,6 +191,7 @@ def load_model(config: _Model) -> Any:
 
 
 @failed_import_explained()
+@progress_shown()
 def prepare(
     source: _Path,
     destination: _Path,
@@ -195,10 +206,11 @@ def prepare(
     from trainer.datasets.prepare.convert import Options, prepare
 
     options = Options(seed, short_side, url, (config or load_config()).input, decoded)
-    return prepare(os.fspath(source), os.fspath(destination), options, current_monitor())
+    return Result(prepare(os.fspath(source), os.fspath(destination), options, current_monitor()))
 
 
 @failed_import_explained()
+@progress_shown()
 def verify(
     config: Config, contact_sheet: _Path | None = None, list_file: _Path | None = None
 ) -> dict[str, Any]:
@@ -210,7 +222,8 @@ def verify(
     config = StartingPoint.of(config).config
     sheet, table = (os.fspath(path) if path else None for path in (contact_sheet, list_file))
     as_for_a_run = functools.partial(request_of_training, config)
-    return verify(config.input, current_monitor(), sheet, table, as_for_a_run)
+    result = verify(config.input, current_monitor(), sheet, table, as_for_a_run)
+    return Result(result).showing([sheet])
 
 
 def _config_of(model: _Model) -> Config:

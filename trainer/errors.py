@@ -20,6 +20,10 @@ class TrainerError(Exception):
 
     exit_code = 1
 
+    def _render_traceback_(self) -> list[str]:
+        """A notebook shows this in place of the traceback."""
+        return [f"{type(self).__name__}: {self}"]
+
 
 class UsageError(TrainerError):
     """The arguments, the configuration or the data are wrong."""

@@ -126,7 +126,7 @@ def _automatic(
     found = {key: offered[key] for key in is_open if offered.get(key, "auto") != "auto"}
     rest = [key for key in is_open if key in keys(Role.DERIVED) and key not in found]
     closed = {k: v for k, v in {**values, **found}.items() if k not in rest}
-    known = build({"Recipe.fit_head": True} | closed, origins)
+    known = build(closed, origins)
     network, recipe = known.model.network, known.recipe
 
     family = network.family if known.model.weights else None
@@ -134,7 +134,6 @@ def _automatic(
     like_sgd = isinstance(recipe.optimizer, str) and not recipe.is_adaptive
     derived = defaults(Role.DERIVED) | {
         "Recipe.fine_tuning": bool(known.model.weights),
-        "Recipe.fit_head": bool(known.model.weights) and not known.model.keep_head,
         "Recipe.epochs": usual.epochs,
         "Recipe.batch_size": min(
             usual.batch_size, 1 << (brought.train_images or 2**31).bit_length() - 1

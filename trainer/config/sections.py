@@ -205,7 +205,7 @@ class Model:
 @dataclass(frozen=True, config=_STRICT)
 class Recipe:
     fine_tuning: bool = setting(False, Role.DERIVED | Role.LOCAL)
-    fit_head: bool = setting(False, Role.DERIVED)
+    fit_head: bool = False
     epochs: NotNegative = setting(90, Role.DERIVED)
     batch_size: Count = setting(1024, Role.DERIVED)
     max_micro_batch: Count | None = None

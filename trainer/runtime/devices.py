@@ -189,7 +189,7 @@ def open_devices(config: Config, peers: Peers, against_amx: str | None = "") -> 
 
 def hide_gpus() -> None:
     """TensorFlow takes nearly all the memory of each GPU that it can see."""
-    if process.is_ours():
+    if process.is_ours() and not process.in_notebook():  # A later cell may want to train on them.
         with contextlib.suppress(RuntimeError):  # The caller's TensorFlow has them already.
             tf.config.set_visible_devices([], "GPU")
 

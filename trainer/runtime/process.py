@@ -56,6 +56,12 @@ def is_ours() -> bool:
     return _is_ours
 
 
+def in_notebook() -> bool:
+    """A kernel lives on after a command, with all that its user has made."""
+    ipython = sys.modules.get("IPython")
+    return hasattr(ipython and ipython.get_ipython(), "kernel")
+
+
 def tpu_name(configured: str | None) -> str | None:
     """The TPU to connect to over the network; None for this machine's own, or none at all."""
     name = configured or os.environ.get("TPU_NAME")

@@ -147,7 +147,7 @@ def _watch(pipe: int, request: StopRequest, handled: list[int]) -> None:
     while received := os.read(pipe, 1):
         if received[0] == signal.SIGBUS and request.on_bus_error:
             request.on_bus_error()
-        if received[0] == signal.SIGINT and asked_once:
+        if received[0] == signal.SIGINT and asked_once and not process.in_notebook():
             os._exit(128 + signal.SIGINT)
         if received[0] in handled and not asked_once:
             asked_once, request.received = True, received[0]

@@ -95,7 +95,7 @@ class Worker(Monitor, contextlib.ExitStack):
         warned_at, signalled_at = None, None
         while not self._done.wait(0.5):
             now, since, doing = time.monotonic(), self._alive_at, self._tasks[-1]
-            if self.stop.received:
+            if self.stop.received and not process.in_notebook():
                 signalled_at = signalled_at or now
                 if now - max(since, signalled_at) > _SECONDS_TO_OBEY + self._next_in:
                     log.warning("%s, so nothing more is saved.", _stalled(doing, now - since))

@@ -142,7 +142,6 @@ def _read_data(
         run.migrate(known.own)
     stored, images = run.stored, known.open(open_data(config.runtime), request)
     brought = images.pixel_settings | {"Input.multi_label": images.multi_label}
-    brought |= {"Recipe.fit_head": False} if images.has_imagenets_classes else {}
     config = start.with_data(brought, images.splits["train"].images)
     if stored and not is_dry and worker.is_chief:
         known.keep_migration(run.folder)
