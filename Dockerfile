@@ -1,6 +1,6 @@
 # docker build --build-arg ACCELERATOR=gpu -t resnet-trainer:gpu .   (or tpu, or cpu)
 ARG ACCELERATOR=gpu
-# Any image with Python 3.11 or 3.12 and its venv module. CUDA comes from the lock.
+# Any image with Python 3.11 to 3.13 and its venv module. CUDA comes from the lock.
 ARG BASE_IMAGE=python:3.11-slim-bookworm
 
 FROM ${BASE_IMAGE} AS package

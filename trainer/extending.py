@@ -1,4 +1,4 @@
-"""The classes that a user's callback or optimizer derives from. docs/extending.md has examples."""
+"""The classes that a user's callback or optimizer derives from. docs/python.md has examples."""
 
 from __future__ import annotations
 

@@ -86,7 +86,7 @@ def test_saved_on_windows(tmp_path, encode):
         ("Recipe.batch_size = True", "a whole number"),
         ("Recipe.batch_size = 1,024", "cannot read"),
         ("Recipe.momentum = 1.5", "a number (at least 0, below 1)"),
-        ("Recipe.epochs = 1e999", "a number (above 0)"),
+        ("Recipe.epochs = 1e999", "a number (at least 0)"),
         ("Runtime.xla = 'False'", "Write Runtime.xla = False."),
         ("Runtime.xla = true  # fast", "Write: Runtime.xla = True"),
         ("Input.data_dir = /data/imagenet", "Write: Input.data_dir = '/data/imagenet'"),

@@ -19,7 +19,7 @@ from trainer.errors import UsageError
 
 
 def stored(folder, split):
-    """Each image's name, pixels, label and boxes, read as docs/prepare.md describes the format."""
+    """Each image's name, pixels, label and boxes, read as docs/formats.md describes the format."""
     listed = runs.read_json(folder / "manifest.json")["splits"][split]
     index = np.load(folder / listed["index"]["name"])
     pixels = io.BytesIO(b"".join((folder / s["name"]).read_bytes() for s in listed["shards"]))

@@ -89,11 +89,13 @@ def test_every_runtime_gives_the_evaluators_logits(folders, tmp_path, processes)
     check_runtimes(run, folders, tmp_path, processes, {kind: result[kind] for kind in kinds})
 
     card, last = (tmp_path / "out/README.md").read_text(), runs.history(run)[-1]
+    low, high = last["validation"]["top_1_interval"]
+    score = f"{last['validation']['top_1']:.0%} ({100 * low:.0f}–{high:.0%})"
     for fact in (
         "In output order: blue, green, red.",
         "87.5% of the short side, and resize it to 16 × 16 (bicubic",
         "from scratch on 48 images: 2 epochs",
-        f"(averaged weights): top-1 {last['validation']['top_1']:.1%}, mean per class",
+        f"(averaged weights): top-1 {score}, mean per class",
         f"It cost ${runs.read_json(run / 'summary.json')['dollars']:.2f}",
     ):
         assert fact in card

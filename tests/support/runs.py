@@ -92,12 +92,14 @@ def history(model_dir):
 
 
 def checkpoint_steps(model_dir):
-    return sorted(int(path.stem[5:]) for path in (model_dir / "checkpoints").glob("ckpt-*.json"))
+    return sorted(
+        int(path.stem[5:]) for path in (model_dir / "checkpoints").glob("ckpt-*[0-9].json")
+    )
 
 
 def edit_checkpoints(model_dir, edit):
     """Changes what each checkpoint says of itself, and keeps its checksum right."""
-    for path in (model_dir / "checkpoints").glob("ckpt-*.json"):
+    for path in (model_dir / "checkpoints").glob("ckpt-*[0-9].json"):
         marker = read_json(path)
         edit(marker["progress"])
         text = json.dumps(marker["progress"], sort_keys=True)

@@ -1,4 +1,4 @@
-"""A user's own code, much of it taken from docs/extending.md and docs/python.md as it stands."""
+"""A user's own code, much of it taken from docs/python.md as it stands."""
 
 import json
 import random
@@ -25,7 +25,7 @@ from trainer.planning.plan import checkpoint_copies
 from trainer.runtime import health
 from trainer.runtime.choices import Choices, Hardware, PlannedDevices
 
-PAGE = "".join((ROOT / f"docs/{name}.md").read_text() for name in ("extending", "python"))
+PAGE = (ROOT / "docs/python.md").read_text()
 EXAMPLES = re.findall(r"```python\n(# (\w+)\.py\n.*?)```(?:\n\n```gin\n(.*?)```)?", PAGE, re.S)
 GIN = {name: lines for _, name, lines in EXAMPLES}
 

@@ -149,7 +149,7 @@ def test_it_learns_and_every_command_gives_the_same_probabilities(run, data, tmp
     pixels = np.array([Image.open(root / file) for file in labels], np.float32)
     np.testing.assert_allclose(keras.saving.load_model(exported["keras"])(pixels), found, atol=1e-4)
     card = (tmp_path / "out" / "README.md").read_text()
-    assert f"mAP {summary['mean_average_precision']:.1%}" in card
+    assert f"mAP {summary['mean_average_precision']:.0%} (" in card
 
 
 @EACH_RUNTIME
@@ -239,7 +239,8 @@ def test_exported_weights_remember_that_their_labels_are_independent(data, tmp_p
 
 def test_the_terminal_and_the_report_give_map(run, tmp_path, capsys):
     summary = runs.read_json(run / "summary.json")
-    score = f"{summary['mean_average_precision']:.2%}"
+    low, high = summary["mean_average_precision_interval"]
+    score = f"{summary['mean_average_precision']:.0%} ({100 * low:.0f}–{high:.0%})"
     assert main(["train", "--model_dir", str(run)]) == 0
     printed = capsys.readouterr().out
     assert f"mAP {score}" in printed and "Precision" in printed and "op-1" not in printed

@@ -150,7 +150,7 @@ class World:
         card = (output / "README.md").read_text()
         if stated := re.search(r"On (\d+) validation images .*?top-1 ([\d.]+%)", card):
             if int(stated[1]) == len(pictures):
-                assert stated[2] == f"{self.by_numpy(step, pictures)[0]:.1%}"
+                assert stated[2] == f"{self.by_numpy(step, pictures)[0]:.0%}"
         else:
             assert "This checkpoint was not evaluated" in card
 

@@ -99,7 +99,7 @@ def test_a_checkpoint_keeps_its_preprocessing_and_its_lack_of_an_average(held, t
         assert (result["step"], bool(result["evaluation"])) == (step, which == "latest")
     trainer.export(of(run, {"Run.checkpoint": "best"}), tmp_path / "out")
     card = (tmp_path / "out/README.md").read_text()
-    assert "subtracts (0.485, 0.456, 0.406)" in card and f"top-1 {first['best_top_1']:.1%}" in card
+    assert "subtracts (0.485, 0.456, 0.406)" in card and f"top-1 {first['best_top_1']:.0%}" in card
 
 
 def test_the_card_gives_the_score_of_what_was_written(folders, tmp_path):
@@ -111,14 +111,14 @@ def test_the_card_gives_the_score_of_what_was_written(folders, tmp_path):
         "Recipe.schedule": "constant",
     }
     summary = runs.train(folders, run := tmp_path / "run", settings, "perceptron")
-    assert f"{summary['top_1']:.1%}" != f"{summary['plain_top_1']:.1%}"
+    assert f"{summary['top_1']:.0%}" != f"{summary['plain_top_1']:.0%}"
     for name, bound, words in (
-        ("plain", {"Recipe.ema_decay": 0}, f"top-1 {summary['plain_top_1']:.1%}"),
+        ("plain", {"Recipe.ema_decay": 0}, f"top-1 {summary['plain_top_1']:.0%}"),
         ("other", {"Input.mean": (0, 0, 0)}, "has another Input.mean than it was evaluated with"),
     ):
         trainer.export(of(run, {"Run.checkpoint": "best"} | bound), tmp_path / name)
         card = (tmp_path / name / "README.md").read_text()
-        assert words in card and f"top-1 {summary['top_1']:.1%}" not in card
+        assert words in card and f"top-1 {summary['top_1']:.0%}" not in card
 
 
 def test_a_change_that_is_killed_before_its_first_checkpoint_resumes(held, tmp_path):

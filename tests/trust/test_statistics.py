@@ -50,6 +50,14 @@ def test_repeating_each_picture_in_its_group_narrows_no_interval_of_several_labe
     assert 0.05 < np.ptp(once.mean_average_precision_interval) < 0.25
 
 
+def test_several_labels_without_a_mistake_still_leave_doubt():
+    truth = np.eye(4, dtype=bool).repeat(5, 0)
+    found = scores.of_labels(np.where(truth, 3.0, -3.0), truth, "abcd")
+    # Wilson's lower end for twenty right of twenty is 20 / (20 + 1.96²).
+    for interval in (found.mean_average_precision_interval, found.mean_f1_interval):
+        assert interval == pytest.approx((0.8389, 1), abs=1e-4)
+
+
 def clusters(seed, count=200, classes=5, noise=1.6):
     random, labels = np.random.default_rng(seed), np.arange(count) % classes
     centres = np.random.default_rng(99).normal(size=(classes, 40))

@@ -1,6 +1,6 @@
 """The layout of decoded data: files of RGB pixels, and an index for each split.
 
-docs/prepare.md describes the format.
+docs/formats.md describes the format.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""A benchmark file. docs/benchmark.md describes the format."""
+"""A benchmark file. docs/formats.md describes the format."""
 
 from __future__ import annotations
 

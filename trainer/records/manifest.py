@@ -1,4 +1,4 @@
-"""The manifest that lies beside prepared data. docs/prepare.md describes the format."""
+"""The manifest that lies beside prepared data. docs/formats.md describes the format."""
 
 from __future__ import annotations
 

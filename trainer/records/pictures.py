@@ -1,4 +1,4 @@
-"""A run's table of pictures. docs/run-folder.md describes the format."""
+"""A run's table of pictures. docs/formats.md describes the format."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The files of a run folder. docs/run-folder.md describes the format."""
+"""The files of a run folder. docs/formats.md describes the format."""
 
 from __future__ import annotations
 

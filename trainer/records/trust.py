@@ -1,4 +1,4 @@
-"""What lies beside a checkpoint to calibrate it. docs/run-folder.md describes the format."""
+"""What lies beside a checkpoint to calibrate it. docs/formats.md describes the format."""
 
 from __future__ import annotations
 

@@ -144,8 +144,8 @@ def _validation_has_changed(images: ImageSet, record: PictureRecord) -> bool:
 
     own = unpacked(record.own)
     then, now = own[own["split"] == SPLIT_CODES["validation"]], images.identities.get("validation")
-    return (
-        now is not None
-        and bool(len(then))
-        and (labelled(then, record.classes) != labelled(now, images.classes))
-    )
+    if now is None or not len(then):
+        return False
+    before, today = labelled(then, record.classes), labelled(now, images.classes)
+    # Those that the score has left out, as copies of training pictures, are still there.
+    return bool(today - before) or len(before - today) > images.trained_images

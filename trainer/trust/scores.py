@@ -88,13 +88,19 @@ def of_labels(
         loss = float(np.logaddexp(0, np.where(truth, -logits, logits)).mean(dtype=np.float64))
     logits = np.nan_to_num(logits, nan=-np.inf)
     yes = logits > 0 if yes is None else yes
-    weights = _resamples(np.arange(len(truth)) if units is None else units, int(truth.size))
+    units = np.arange(len(truth)) if units is None else units
+    weights = _resamples(units, int(truth.size))
     each = [_score_label(logits[:, n], truth[:, n], yes[:, n], weights) for n in range(len(names))]
     occurring = np.maximum(np.sum([occurs for _, _, occurs in each], 0), 1)
     means = np.sum([figures for _, figures, _ in each], 0) / occurring
     # Rare labels bias a resample, so only the resamples' spread is taken.
     ends = np.quantile(means[:, 1:] - np.median(means[:, 1:], 1)[:, None], [0.025, 0.975], 1)
-    of_precision, of_f1 = np.clip(means[:, 0] + ends, 0, 1).T.tolist()
+    # Without a mistake all resamples agree, yet a few true labels do not prove a model perfect.
+    marks = max(truth.sum() * len(np.unique(units)) / len(units), 1)
+    of_precision, of_f1 = (
+        _covering(np.clip(mean + own, 0, 1).tolist(), wilson(mean, marks))
+        for mean, own in zip(means[:, 0].tolist(), ends.T, strict=True)
+    )
     return Scores(
         loss=loss if math.isfinite(loss) else None,
         images=len(logits),
@@ -104,6 +110,10 @@ def of_labels(
         mean_f1_interval=of_f1,
         per_label={name: scores for name, (scores, _, _) in zip(names, each, strict=True)},
     )
+
+
+def _covering(one: Sequence[float], other: Interval) -> Interval:
+    return min(one[0], other[0]), max(one[1], other[1])
 
 
 def _resamples(units: np.ndarray, values: int) -> np.ndarray:
