@@ -50,6 +50,13 @@ def test_a_result_is_a_dictionary_whose_table_keeps_names_as_text(tmp_path):
     assert page.count("<img") == 1 and "data:image/png;base64,iVBOR" in page
 
 
+def test_a_long_table_is_cut_but_keeps_its_notes():
+    result = trainer.estimate(benchmarks=[ROOT / "tests/report/stored_benchmark_v1.json"])
+    page = result._repr_html_()
+    assert page.count(" hours</td>") == 12 and f"{len(result['machines']) - 12} more" in page
+    assert result["notes"] and page.count(">notes<") == len(result["notes"])
+
+
 @pytest.mark.slow
 def test_the_stop_button_saves_in_a_kernel_that_has_keras_3(folders, tmp_path, processes):
     bindings = runs.bindings(folders, tmp_path / "run", {"Runtime.steps_per_loop": 1})

@@ -36,25 +36,30 @@ class Result(dict[str, Any]):
         return self
 
     def _repr_html_(self) -> str:
-        rows = list(_rows(self))
+        rows = list(_listed(self))
         if len(rows) > _MOST_ROWS:
             rows[_MOST_ROWS:] = [["…", f"{len(rows) - _MOST_ROWS:,} more"]]
         cells = (
-            "".join(f'<td style="text-align:left">{_text(c)}</td>' for c in row) for row in rows
+            "".join(f'<td style="text-align:left">{_text(c)}</td>' for c in row)
+            for row in (*rows, *_facts(self))
         )
         pictures = [path for path in self.figures if path and path.lower().endswith(".png")]
         table = "".join(f"<tr>{row}</tr>" for row in cells)
         return f"<table>{table}</table>" + "".join(map(_inline, pictures[:_MOST_FIGURES]))
 
 
-def _rows(result: dict[str, Any]) -> Iterator[list[Any]]:
+def _listed(result: dict[str, Any]) -> Iterator[list[Any]]:
     for one in result.get("predictions", ()):
         guesses = (f"{guess['name']} {guess['probability']:.0%}" for guess in one.get("top", ()))
         yield [one["file"], ", ".join(guesses), "unfamiliar" if one.get("unfamiliar") else ""]
     for one in result.get("machines", ()):
-        yield [one["machine"], *(f"{one[k]:,.1f} {k}" for k in ("hours", "dollars") if one[k])]
+        figures = (f"about {one[unit]:,.1f} {unit}" for unit in ("hours", "dollars") if one[unit])
+        yield [one["machine"], *figures, one["detail"]]
     for name, split in result.get("splits", {}).items():
         yield [name, f"{split['images']:,} images"]
+
+
+def _facts(result: dict[str, Any]) -> Iterator[list[Any]]:
     for title, scores in (
         ("", result),
         ("cross_validation ", result.get("cross_validation") or {}),
