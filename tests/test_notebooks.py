@@ -51,7 +51,8 @@ def test_a_result_is_a_dictionary_whose_table_keeps_names_as_text(tmp_path):
 
 
 def test_a_long_table_is_cut_but_keeps_its_notes():
-    result = trainer.estimate(benchmarks=[ROOT / "tests/report/stored_benchmark_v1.json"])
+    config = trainer.load_config([], {"Model.name": "resnet152"})  # The benchmark is of another.
+    result = trainer.estimate(config, benchmarks=[ROOT / "tests/report/stored_benchmark_v1.json"])
     page = result._repr_html_()
     assert page.count(" hours</td>") == 12 and f"{len(result['machines']) - 12} more" in page
     assert result["notes"] and page.count(">notes<") == len(result["notes"])
