@@ -95,7 +95,7 @@ def test_every_runtime_gives_the_evaluators_logits(folders, tmp_path, processes)
         "In output order: blue, green, red.",
         "87.5% of the short side, and resize it to 16 × 16 (bicubic",
         "from scratch on 48 images: 2 epochs",
-        f"(averaged weights): top-1 {score}, mean per class",
+        f"(averaged weights), with 95% intervals: top-1 {score}, mean per class",
         f"It cost ${runs.read_json(run / 'summary.json')['dollars']:.2f}",
     ):
         assert fact in card
