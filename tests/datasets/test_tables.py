@@ -271,3 +271,18 @@ def test_a_test_split_is_counted_kept_apart_and_scored(tmp_path, layout):
     with scores.open() as file:
         found = {row["file"].rpartition("/")[2]: row["label"] for row in csv.DictReader(file)}
     assert found == {f"p{n}.jpg": KINDS[n % 3] for n in range(15, 20)}
+
+
+@pytest.mark.parametrize("way", ["{root}/disk/pictures", "../pictures"])
+def test_a_list_behind_a_link_may_name_pictures_elsewhere(tmp_path, way):
+    build(tmp_path / "disk/pictures", BY_CLASS)
+    (tmp_path / "disk/sheets").mkdir()
+    (link := tmp_path / "mine").symlink_to(tmp_path / "disk/sheets")
+    folder = way.format(root=tmp_path)
+    (link / "all.csv").write_text(rows("path,label", lambda n, k: f"{folder}/{k}/p{n}.jpg,{k}"))
+    settings = {"Input.data_dir": link / "all.csv", "Input.holdout_fraction": 0.25}
+    found = trainer.verify(trainer.load_config([], settings), list_file=tmp_path / "read.csv")
+    assert not found["problems"]
+    with (tmp_path / "read.csv").open() as file:
+        listed = {row["path"] for row in csv.DictReader(file)}
+    assert listed == {f"disk/pictures/{name}" for name in BY_CLASS}

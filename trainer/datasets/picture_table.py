@@ -148,8 +148,7 @@ def write(table: Mapping[str, SplitRows], path: str) -> None:
     home = storage.join(posixpath.dirname(path), "")
 
     def listed_path(folder: str, name: str) -> str:
-        whole = storage.join(folder, name)
-        return (whole if storage.is_remote(whole) else posixpath.normpath(whole)).removeprefix(home)
+        return storage.direct(storage.join(folder, name)).removeprefix(home)
 
     rows = (
         (

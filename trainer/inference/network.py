@@ -42,11 +42,11 @@ class Network:
         for name, variable in variables.items():
             variable.assign(self.tensors[name])
         self._image = tf.TensorSpec([config.input.eval_size] * 2 + [3], tf.uint8)
-        self.prepare = tf.function(self._prepare, input_signature=[tf.TensorSpec([], tf.string)])
+        self.prepare = tf.function(self._prepare, [tf.TensorSpec([], tf.string)], autograph=False)
         """From a plain JPEG or PNG."""
         images = tf.TensorSpec([None, *self._image.shape], tf.uint8)
         self.pixels = tf.TensorSpec(images.shape, tf.float32, "pixels")
-        self.from_pixels = tf.function(self._from_pixels, input_signature=[self.pixels])
+        self.from_pixels = tf.function(self._from_pixels, [self.pixels], autograph=False)
         """This is what exports hold."""
         self.on_a_cpu = tf.function(
             cpu_kernels.enabled()(self._from_pixels), [self.pixels], autograph=False
@@ -99,7 +99,9 @@ class Network:
             for names in (self._classes, map(readable_name, self._classes))
         )
 
-        @tf.function(input_signature=[tf.TensorSpec([None], tf.string, "image_bytes")])
+        @tf.function(
+            input_signature=[tf.TensorSpec([None], tf.string, "image_bytes")], autograph=False
+        )
         def serve(image_bytes: tf.Tensor) -> dict[str, tf.Tensor]:
             images = tf.map_fn(self._prepare_as_shown, image_bytes, fn_output_signature=self._image)
             outputs = self._from_pixels(images)

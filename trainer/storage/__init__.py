@@ -56,6 +56,12 @@ def absolute(path: str) -> str:
     return path.rstrip("/") if is_remote(path) else os.path.abspath(os.path.expanduser(path))
 
 
+def direct(path: str) -> str:
+    """The same file without "..", which climbs from where a link leads and not from the link."""
+    way, step, rest = path.rpartition("/../")
+    return join(os.path.realpath(f"{way}/.."), rest) if step and not is_remote(path) else path
+
+
 def read_bytes(path: str) -> bytes:
     with store_for(path).open(path) as file:
         return file.read()

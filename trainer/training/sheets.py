@@ -24,7 +24,9 @@ def draw(
     reader, files, tiles = create_reader(split), list(split.file_names()), []
     with tf.device("CPU:0"):
         open_image = reader.opener()
-        cropped = tf.function(lambda item: evaluation_crop(open_image(item)[0], options))
+        cropped = tf.function(
+            lambda item: evaluation_crop(open_image(item)[0], options), autograph=False
+        )
         for number, lines in captions.items():
             [item] = reader.in_order(number, number + 1)
             file = files[number].rpartition("/")[2]

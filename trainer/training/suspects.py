@@ -59,7 +59,8 @@ class Suspects:
         rows = list(zip(self.numbers, self.labels, self.suggested, self.scores, strict=True))
         with outputs.table(folder.suspects, ["file", "label", "suggested", "score"]) as write:
             for number, label, suggested, score in rows:
-                write([path_cell(files[number]), label, suggested, round(score, 6)])
+                file = storage.direct(files[number])
+                write([path_cell(file), label, suggested, round(score, 6)])
         if not config.run.log_images:
             storage.store_for(folder.path).remove(folder.suspects_sheet)
             return

@@ -130,7 +130,11 @@ class ImagePool:
         """Returns the relative path of the image that a cell names, or "" if there is none."""
         written = storage.join(posixpath.dirname(path), cell.replace("\\", "/"))
         if not storage.is_remote(self._root) and os.path.isfile(written):
-            return os.path.relpath(written, self._root)
+            name = os.path.relpath(written, self._root)
+            reached = storage.join(self._root, name)
+            if name.startswith("..") and os.path.realpath(reached) != os.path.realpath(written):
+                return os.path.relpath(storage.direct(written), os.path.realpath(self._root))
+            return name
         found = [self._names[number] for number in self._index.find(cell)]
         if len(found) > 1:
             found = [
