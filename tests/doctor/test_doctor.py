@@ -65,19 +65,20 @@ def test_peers(processes):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("network", "batch", "problem"),
+    ("network", "batch", "problem", "remedy"),
     [
-        ("tiny", 9, "does not divide among 2 replicas"),
-        ("greedy", 8, "Out of memory with 4 images"),
-        ("slow_to_start", 8, "did not finish in 42 s"),
+        ("tiny", 9, "does not divide among 2 replicas", "Use a multiple of 2"),
+        ("greedy", 8, "Out of memory with 4 images", "Runtime.accumulation_steps = 2"),
+        ("slow_to_start", 8, "did not finish in 42 s", "Try `benchmark`"),
     ],
 )
-def test_a_step_that_cannot_be_timed(monkeypatch, network, batch, problem):
+def test_a_step_that_cannot_be_timed(monkeypatch, network, batch, problem, remedy):
     monkeypatch.setattr(examination, "SECONDS_FOR_TIMING", 2)
     settings = {"Runtime.num_devices": 2, "Recipe.batch_size": batch}
     checks = examination.examine(runs.config(None, None, settings, network), Monitor())
     [failed] = [check for check in checks if check.status == "failed"]
-    assert failed.name == "gradients" and problem in failed.detail and failed.remedy
+    assert failed.name == "gradients" and problem in failed.detail
+    assert remedy in f"{failed.detail} {failed.remedy}"
 
 
 @pytest.mark.parametrize(

@@ -95,9 +95,15 @@ def test_fine_tuning_keeps_the_body_and_the_export_loads_again(weights, folders,
     in_torch = load_file(result["safetensors"])
     assert {name for name in in_torch if "num_batches" not in name} == original.keys()
     trained = runs.tensors(run)
-    np.testing.assert_array_equal(in_torch["fc.weight"], trained["model/fc/kernel"].T)
-    again = command("evaluate", "--weights", exported, "--data_dir", folders)
-    assert again["loss"] == pytest.approx(runs.history(run)[-1]["validation"]["loss"], rel=1e-4)
+    [trust] = run.glob("checkpoints/*.trust.json")
+    calibrated = trained["model/fc/kernel"].T * json.loads(trust.read_text())["scale"]
+    np.testing.assert_allclose(in_torch["fc.weight"], calibrated, rtol=1e-6)
+    tables = tmp_path / "own.csv", tmp_path / "again.csv"
+    own = command("evaluate", "--model_dir", run, "--predictions", tables[0])
+    assert own["loss"] == pytest.approx(runs.history(run)[-1]["validation"]["loss"], rel=1e-4)
+    command("evaluate", "--weights", exported, "--data_dir", folders, "--predictions", tables[1])
+    columns = {"delimiter": ",", "skiprows": 1, "usecols": (4, 5)}
+    np.testing.assert_allclose(*(np.loadtxt(one, **columns) for one in tables), atol=1e-4)
 
 
 @pytest.mark.slow

@@ -140,7 +140,8 @@ def main(hosts, data_dir, folder):
         note(name)
     found["labels"] = [part.numpy().tolist() for part in next(batches)["label"].values]
     evaluator = Evaluator(config, devices, state, images.splits["validation"], 4)
-    evaluator.main.trial().run(1)
+    for trial in evaluator.trials():
+        trial.run(1)
     note("evaluation")
     evaluator.main.per_image(Monitor(), lambda: None)
     note("predictions")
@@ -153,7 +154,8 @@ def main(hosts, data_dir, folder):
         step = TrainStep(config, devices, state, layout, Schedule(config.recipe, 6), objective)
         step.run(batches, 1)
         of_sets = Evaluator(config, devices, state, images.splits["validation"], 4, images=images)
-        of_sets.main.trial().run(1)
+        for trial in of_sets.trials():
+            trial.run(1)
         note("several labels")
         with_sam = config.updated({"Recipe.sam_rho": 0.05, "Recipe.sam_every_steps": 1})
         TrainStep(with_sam, devices, state, layout, Schedule(config.recipe, 6)).run(batches, 1)
