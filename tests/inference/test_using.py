@@ -150,7 +150,7 @@ def test_int8_files_are_small_and_the_card_has_their_scores(run, pictures, tmp_p
         assert int8["bytes"] < 0.6 * (tmp_path / f"model.{kind}").stat().st_size
         assert int8_values(str(file)) >= 4 * 4 * 3 * 512
         assert int8["score"] == score_in_its_runtime(str(file), pictures) == 0.9
-        assert f"top-1 90.0% in {runtime}, against 90.0% in float32, on 30 validation" in card
+        assert f"top-1 90% (74–97%) in {runtime}, against 90% (74–97%) in float32, on 30" in card
     assert card.count("int8 weights and activations, calibrated on 12 training images") == 2
 
 
@@ -175,12 +175,15 @@ def test_labelled_pictures_of_ones_own_calibrate_and_score(run, tmp_path):
         using(run, {"Input.data_dir": other}), tmp_path / "out", "onnx", int8=True
     )
     summary = result["int8"]["onnx"]["summary"]
-    assert "100.0% in float32, on 5 validation" in summary and "on 3 training images" in summary
+    assert (
+        "100% (57–100%) in float32, on 5 validation" in summary
+        and "on 3 training images" in summary
+    )
 
 
 def test_a_file_that_has_lost_much_is_refused(pictures, tmp_path):
     runs.train(pictures, tmp_path / "run", UNCHANGED, "fragile")
-    with pytest.raises(UsageError, match=r"top-1 33.3% in ONNX Runtime, against 90.0% in float32"):
+    with pytest.raises(UsageError, match=r"top-1 33% \(19–51%\) in ONNX Runtime, against 90% "):
         trainer.export(using(tmp_path / "run"), tmp_path / "out", "onnx", int8=True)
     assert not (tmp_path / "out").exists()
 

@@ -77,6 +77,7 @@ def test_the_wrong_label_comes_first_and_no_export_names_it(probed, tmp_path):
     assert main(["report", str(run), f"--output={tmp_path}/report"]) == 0
     page = (tmp_path / "report/report.html").read_text()
     assert 'alt="Reliability"' in page and "would label 1 training picture otherwise" in page
+    assert 'alt="By epoch"' not in page
 
 
 def test_only_new_pictures_take_a_pass(weights, probed, tmp_path, monkeypatch):

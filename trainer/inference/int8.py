@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from trainer.config import Input
+from trainer.datasets import separation
 from trainer.datasets.samples import Fault
 from trainer.datasets.split import Split
 from trainer.errors import Stopped, UsageError
@@ -19,9 +20,9 @@ from trainer.inference.quantisers import QUANTISERS, STATIC, Quantiser
 from trainer.monitor import Monitor, counted, format_bytes
 from trainer.pipeline import batches, diagnosis
 from trainer.pipeline.iterators import iterate
-from trainer.records.run import MEASURES
+from trainer.records.run import MEASURES, Scores
 from trainer.training.failures import input_errors_named
-from trainer.trust.scores import multi_hot, of_labels
+from trainer.trust.scores import multi_hot, of_labels, of_logits
 
 log = logging.getLogger(__name__)
 
@@ -44,26 +45,27 @@ class Int8Export:
             if fault := next((one for one in read if isinstance(one, Fault)), None):
                 raise UsageError(f"{fault} Remove it or replace it.")
             self._calibration = np.array(read)
-        self._pixels, self._labels = _sample(
-            data.scored.splits["validation"], _MOST_SCORED, options
-        )
+        scored = data.scored.splits["validation"]
+        self._pixels, self._labels = _sample(scored, _MOST_SCORED, options)
+        self._units = separation.units_of(data.scored, "validation")[_chosen(scored, _MOST_SCORED)]
         logits = self._logits("float32", lambda pixels: network.from_pixels(pixels)["logits"])
-        self._float_score = self._score(logits)
+        self._float_scores = self._score(logits)
 
     def write(self, kind: str, original: Path) -> dict[str, Any]:
         """Writes the first scheme that is within the aim, or else the best, beside `original`."""
-        quantiser, before = QUANTISERS[kind], self._float_score
+        quantiser, before = QUANTISERS[kind], self._float_scores
         tried, failures = self._try_schemes(quantiser, original)
         if not tried:
             raise UsageError(
                 f"{quantiser.runtime} cannot run this model in int8 ({[*failures.values()][-1]}). "
                 "Leave out --int8, or try the other format."
             )
-        scheme = max(tried, key=lambda scheme: tried[scheme][0])
+        scheme = min(tried, key=lambda scheme: self._lost(tried[scheme][0]))
+        measure = self._measure
         (after, content), count = tried.pop(scheme), len(self._labels)
         scores = (
-            f"{MEASURES[self._measure]} {after:.1%} in {quantiser.runtime}, against {before:.1%} "
-            f"in float32, on {counted(count, 'validation image')}"
+            f"{MEASURES[measure]} {after.shown(measure)} in {quantiser.runtime}, against "
+            f"{before.shown(measure)} in float32, on {counted(count, 'validation image')}"
         )
         # Among few pictures, a single one that tips over is worth more than the limit.
         if self._lost(after) > max(_LIMIT, 1.01 / count if count >= _FEW else 0):
@@ -79,7 +81,7 @@ class Int8Export:
             f"{format_bytes(len(content))}, {len(content) / float_bytes:.0%} of {original.name}; "
             f"{scores}.",
             f"It has {scheme}{f', calibrated on {images}' * (scheme == STATIC)}.",
-            *(f"With {other} it scored {score:.1%}." for other, (score, _) in tried.items()),
+            *(f"With {one} it scored {own.shown(measure)}." for one, (own, _) in tried.items()),
             *(f"With {other} it did not run." for other in failures),
             *["It has lost more than one point."] * (self._lost(after) > _AIM),
         ]
@@ -88,19 +90,20 @@ class Int8Export:
             "bytes": len(content),
             "float_bytes": float_bytes,
             "scheme": scheme,
-            "measure": self._measure,
-            "score": after,
-            "float_score": before,
+            "measure": measure,
+            "score": getattr(after, measure),
+            "float_score": getattr(before, measure),
             "eval_images": count,
             "summary": " ".join(sentences),
         }
 
-    def _lost(self, score: float) -> float:
-        return round(self._float_score - score, 9)
+    def _lost(self, scores: Scores) -> float:
+        before, after = (getattr(one, self._measure) or 0 for one in (self._float_scores, scores))
+        return round(before - after, 9)
 
     def _try_schemes(
         self, quantiser: Quantiser, original: Path
-    ) -> tuple[dict[str, tuple[float, bytes]], dict[str, str]]:
+    ) -> tuple[dict[str, tuple[Scores, bytes]], dict[str, str]]:
         """The score and the file of each scheme that ran, and why each other one did not."""
         tried, failures = {}, {}
         for scheme in quantiser.schemes:
@@ -128,23 +131,28 @@ class Int8Export:
                 rows.append(np.array(run(pixels[None].astype(np.float32))))
         return np.concatenate(rows)
 
-    def _score(self, logits: np.ndarray) -> float:
+    def _score(self, logits: np.ndarray) -> Scores:
         images = self._data.scored
         if not images.multi_label:
-            return float(np.mean(logits.argmax(1) == self._labels))
+            return of_logits(logits, self._labels, self._units)
         sets = images.label_sets
         truth = multi_hot([sets[label] for label in self._labels], logits.shape[1])
-        return of_labels(logits, truth, images.outputs).mean_average_precision or 0
+        return of_labels(logits, truth, images.outputs, units=self._units)
 
 
 def _spread(count: int, most: int) -> np.ndarray:
     return np.linspace(0, count - 1, min(count, most)).round().astype(int)
 
 
+def _chosen(split: Split, most: int) -> np.ndarray:
+    """Pictures from all over a split, or from the start of one that cannot skip."""
+    return np.arange(split.images)[:most] if split.read_in_sequence else _spread(split.images, most)
+
+
 def _sample(split: Split, most: int, options: Input) -> tuple[np.ndarray, np.ndarray]:
-    """Pixels and labels from all over a split, or from the start of one that cannot skip."""
+    """The pixels and labels of the chosen pictures."""
     if split.images > most and not split.read_in_sequence:
-        split = split.keep(np.isin(np.arange(split.images), _spread(split.images, most)))
+        split = split.keep(np.isin(np.arange(split.images), _chosen(split, most)))
     count = min(split.images, most)
     with input_errors_named(lambda: diagnosis.fault_in_validation(split)):
         iterator = iterate(batches.validation_batches(split, range(count), options, 1, True))

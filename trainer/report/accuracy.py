@@ -118,7 +118,7 @@ def section(runs: list[Run], target: float | None, published: list[dict[str, Any
     percent = f"{{:.{max(map(decimals_deserved, last), default=1)}%}}"
     top = [Column(key, title, percent) for key, title in _SCORES[measure].items()]
     top.insert(1, Column("interval", "95% interval", "{!s}"))
-    parts: list[Table | list[Chart]] = [
+    charts = [
         [
             chart("epoch", "By epoch", "Epoch"),
             chart("train_hours", "By hour", "Hours of training"),
@@ -128,6 +128,11 @@ def section(runs: list[Run], target: float | None, published: list[dict[str, Any
             _loss_chart(runs, "train", "Training loss"),
             _loss_chart(runs, "validation", "Validation loss"),
         ],
+    ]
+    # A probe has one score and no curve.
+    has_curves = published or any(epoch.epoch for run in runs for epoch in run.epochs)
+    parts: list[Table | list[Chart]] = [
+        *(charts if has_curves else []),
         Table(
             "to_target",
             f"To {shown_target:.1%} {MEASURES[measure]}",

@@ -91,8 +91,8 @@ class KnownPictures:
             picture_migration.refuse_if_of_these_classes(folder, images.outputs)
         if self.unknown and not images.is_official_imagenet:
             images.add_caveat(
-                f"It is not known which pictures {abridge(self.unknown)} has trained on. If these "
-                "were among them, the score is too high"
+                f"It is not known which pictures trained {abridge(self.unknown)}. If these were "
+                "among them, the score is too high"
             )
         if self.own and "train" in images.splits:
             _restore_order(images, unpacked(self.own.own))
