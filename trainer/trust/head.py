@@ -61,9 +61,13 @@ class Examples(NamedTuple):
 
 def fit(every: Examples, monitor: Monitor) -> Fit:
     importlib.import_module("sklearn.linear_model")  # Only loaded libraries can be limited.
-    # On small matrices, threads spend many times longer waiting for each other than working.
-    with threadpool_limits(1 if every.features.size < _WORTH_THREADS else None):
+    with _threads_for(every):
         return _fit(every, monitor)
+
+
+def _threads_for(examples: Examples) -> threadpool_limits:
+    """On small matrices, threads spend many times longer waiting for each other than working."""
+    return threadpool_limits(1 if examples.features.size < _WORTH_THREADS else None)
 
 
 def _fit(every: Examples, monitor: Monitor) -> Fit:
@@ -83,7 +87,8 @@ def _fit(every: Examples, monitor: Monitor) -> Fit:
         def tick() -> None:
             update(next(done), "")
 
-        tried = _out_of_fold(few, strengths, tick)
+        with _threads_for(few):
+            tried = _out_of_fold(few, strengths, tick)
         is_fair = _is_fair(few, _folds(few))
         losses = [_calibrated_loss(logits[is_fair], few.truth[is_fair]) for logits in tried]
         best = int(np.argmin(losses))
