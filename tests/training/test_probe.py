@@ -180,6 +180,19 @@ def test_fine_tuning_starts_from_the_fitted_head_and_ends_calibrated(weights, pr
         trainer.train(config(weights, root, run, {"Run.allow_changes": True}))
 
 
+def test_a_backbone_that_trained_on_the_pictures_is_not_cross_validated(probed, tmp_path):
+    earlier, root, _ = probed
+    summary = trainer.train(config(str(earlier), root, run := tmp_path / "run"))
+    assert summary["cross_validation"] is None
+    assert runs.read_json(run / "checkpoints/ckpt-00000001.trust.json")["scale"] != 1
+
+
+@pytest.mark.parametrize("setting", [{"Recipe.learning_rate": 1e-4}, {"Input.mixup_alpha": 0.2}])
+def test_a_setting_of_the_steps_is_refused_for_a_probe(weights, probed, tmp_path, setting):
+    with pytest.raises(UsageError, match="has no effect with Recipe.epochs = 0"):
+        trainer.train(config(weights, probed[1], tmp_path / "run", setting), dry_run=True)
+
+
 def test_a_probe_can_go_on_for_epochs_and_the_best_checkpoint_is_calibrated_too(
     weights, probed, tmp_path
 ):

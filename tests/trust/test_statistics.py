@@ -40,6 +40,16 @@ def test_the_interval_covers_the_truth_although_a_groups_pictures_fail_together(
     assert 0.92 < by_group < 0.99 and as_independent < 0.7
 
 
+@pytest.mark.parametrize("groups", [2, 4])
+def test_a_few_groups_that_agree_by_chance_narrow_no_interval(groups):
+    random, units, covered = np.random.default_rng(0), np.repeat(np.arange(groups), 40), []
+    for _ in range(300):
+        ranks = random.random(len(units)) > random.beta(4, 1, groups)[units]
+        low, high = scores.of_ranks(ranks, ranks, units % 2, units).top_1_interval
+        covered.append(low <= 0.8 <= high)
+    assert np.mean(covered) > 0.93
+
+
 def test_repeating_each_picture_in_its_group_narrows_no_interval_of_several_labels():
     random = np.random.default_rng(0)
     logits = random.normal(size=(60, 4))

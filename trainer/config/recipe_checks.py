@@ -31,7 +31,14 @@ def _among(*names: str) -> Callable[[Any], bool]:
 
 
 _ADAPTIVE = [name for name, rule in OPTIMIZERS.items() if rule.adaptive]
+_OF_STEPS = (
+    "Recipe.optimizer Recipe.learning_rate Recipe.schedule Recipe.warmup_epochs "
+    "Recipe.weight_decay Recipe.loss Recipe.label_smoothing Recipe.ema_decay Recipe.sam_rho "
+    "Recipe.teacher Input.augment Input.mixup_alpha Input.cutmix_alpha Input.erase_probability "
+    "Input.crop_area Input.repeats Input.start_image_size"
+)
 _NEEDS = (
+    _Need(_OF_STEPS, "Recipe.epochs"),
     _Need("Recipe.momentum Recipe.nesterov", "Recipe.optimizer", lambda one: one not in _ADAPTIVE),
     _Need("Recipe.adam_betas Recipe.adam_epsilon", "Recipe.optimizer", _among(*_ADAPTIVE)),
     _Need("Recipe.lars_trust", "Recipe.optimizer", _among("lars")),

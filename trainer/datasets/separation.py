@@ -63,6 +63,14 @@ def units_of(images: ImageSet, name: str) -> np.ndarray:
     return find_units(rows, rows["label"][: 0 if images.multi_label else None]).with_alike
 
 
+def has_trained_on(earlier: np.ndarray, images: ImageSet) -> bool:
+    """Whether a run with this table has trained on any training picture, or on its group."""
+    own = images.identities.get("train", NO_ROWS)
+    rows = np.concatenate([own, earlier[earlier["split"] == SPLIT_CODES["train"]]])
+    units = find_units(rows, own["label"][: 0 if images.multi_label else None]).with_alike
+    return bool(np.isin(units[: len(own)], units[len(own) :]).any())
+
+
 def _equal_pairs(digests: np.ndarray) -> np.ndarray:
     _, firsts, own = np.unique(digests, return_index=True, return_inverse=True)
     return np.stack([np.arange(len(digests)), firsts[own]], 1)[digests != 0]

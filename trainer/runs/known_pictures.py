@@ -10,6 +10,7 @@ import numpy as np
 
 from trainer import storage
 from trainer.config import Config
+from trainer.datasets import separation
 from trainer.datasets.image_set import ImageSet
 from trainer.datasets.source import Request
 from trainer.errors import UsageError, abridge
@@ -113,6 +114,15 @@ class KnownPictures:
             validation_fingerprint=images.fingerprint("validation"),
             files=self.own.files if self.own and self.own.fingerprint == fingerprint else "",
         )
+
+
+def weights_have_seen(config: Config, request: Request, images: ImageSet) -> bool:
+    """Whether the run that gives the first weights is known to have trained on these pictures."""
+    weights = config.model.weights
+    if not (weights and is_run(weights)):
+        return False
+    record = picture_migration.read_record(RunFolder(weights), request, False)
+    return separation.has_trained_on(record.rows, images)
 
 
 def request_of_training(config: Config, request: Request) -> Request:

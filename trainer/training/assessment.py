@@ -74,8 +74,10 @@ class Assessment:
         else:
             self._suspects = Suspects.among(rows, fit.out_of_fold, truth, names)
             self._run.progress.suspect_labels = self._suspects.doubted
-            if self._config.recipe.is_probe:
+            if self._job.has_fair_folds:
                 self._run.progress.cross_validation = self._scores(fit.out_of_fold, truth, units)
+            elif self._config.recipe.is_probe:
+                log.info("The weights have trained on these pictures, so folds cannot score them.")
         return [packed(one.astype("<f4")) for one in fit.head]
 
     def write_suspects(self) -> None:
@@ -83,7 +85,7 @@ class Assessment:
             self._suspects.write(self._run.folder, self._images, self._config)
 
     def of_probe(self) -> tuple[Scores, Scores | None, Trust | None]:
-        """Its scores, any plain ones, and on the chief its record. The fit has calibrated it."""
+        """Its scores, any plain ones, and on the chief its record."""
         every = np.arange(self._images.splits["validation"].images)
         views = [self._frozen_features("validation", every)]
         if evaluation_label(self._config):
@@ -91,15 +93,16 @@ class Assessment:
         truth, units = self._labels("validation", every)[1], self._validation_units
 
         def scored() -> list[dict]:
-            cuts = self._of_the_fit.cuts
+            cuts = self._of_the_fit.cuts if self._job.has_fair_folds else None
             logits = map(self._fit.head.logits, views)
             return [self._scores(one, truth, units, cuts).to_json() for one in logits]
 
         main, *plain = (Scores(**one) for one in self._worker.peers.ask_chief(scored))
         trust = None
         if self._worker.is_chief:
-            some, logits = self._for_centres, self._fit.head.logits(views[0])
-            trust = self._record(self._of_the_fit, logits, self._frozen[some], views[0])
+            found = self._fit.head.logits(views[0]), self._frozen[self._for_centres], views[0]
+            is_fair = self._job.has_fair_folds
+            trust = self._record(self._of_the_fit, *found) if is_fair else self._calibrate(*found)
         return main, plain[0] if plain else None, trust
 
     @property
@@ -114,7 +117,11 @@ class Assessment:
         if not self._worker.is_chief:
             return None
         logits = Head(*map(self._state.value, find_head(model).weights)).logits(held)
-        truth = self._labels("validation", every)[1]
+        return self._calibrate(logits, train, held)
+
+    def _calibrate(self, logits: np.ndarray, train: np.ndarray, held: np.ndarray) -> Trust:
+        """Calibrates on the validation pictures, and judges each by the other folds."""
+        truth = self._labels("validation", np.arange(len(held)))[1]
         folds = calibration.folds_of(self._validation_units)
         by_fold, fairly = calibration.cross_fitted(logits, truth, folds), np.empty_like(logits)
         for fold, one in enumerate(by_fold):
@@ -132,7 +139,7 @@ class Assessment:
         members = self._labels("train", self._readable[self._for_centres])[1]
         if members.ndim == 1:
             members = members[:, None] == np.arange(len(self._images.outputs))
-        was_trained = not self._config.recipe.is_probe
+        was_trained = not self._job.has_fair_folds
         centres, least = familiarity.fit(np.asarray(train), members, np.asarray(held), was_trained)
         truth = self._labels("validation", np.arange(len(held)))[1]
         return Trust(

@@ -41,6 +41,8 @@ class Job:
     credits: tuple[Credit, ...]
     resumes: bool
     """Whether the run folder holds this very run already."""
+    has_fair_folds: bool
+    """Whether the final backbone has seen no training picture, so that folds of them can judge."""
 
     @property
     def is_assessed(self) -> bool:

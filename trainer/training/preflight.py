@@ -22,7 +22,7 @@ from trainer.records.run import MULTI_LABEL_MEASURES
 from trainer.runs import migrations, ownership, resuming
 from trainer.runs.bill import check_limits
 from trainer.runs.callbacks import create_callbacks
-from trainer.runs.known_pictures import KnownPictures
+from trainer.runs.known_pictures import KnownPictures, weights_have_seen
 from trainer.runs.run import Run
 from trainer.runs.starting_point import StartingPoint
 from trainer.runs.teacher import Teacher, find_teacher
@@ -176,6 +176,7 @@ def _read_data(
         callbacks,
         tuple(credits.values()),
         resumes,
+        config.recipe.is_probe and not weights_have_seen(config, request, images),
     )
 
 

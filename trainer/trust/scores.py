@@ -9,7 +9,7 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
-from scipy.special import log_softmax
+from scipy.special import log_softmax, stdtrit
 
 from trainer.records.run import Interval, LabelScores, Scores
 
@@ -27,10 +27,16 @@ def _worth(hits: np.ndarray, units: np.ndarray) -> float:
     """What a picture is worth beside an independent one, by how the groups' scores vary."""
     own = np.unique(units, return_inverse=True)[1]
     sizes, share = np.bincount(own), hits.mean()
+    least = len(hits) / np.sum(sizes**2.0)
     if share in (0, 1) or len(sizes) == 1:  # Nothing shows that a group is more than one picture.
-        return len(hits) / np.sum(sizes**2.0)
-    spread = np.sum((np.bincount(own, hits) - share * sizes) ** 2)
-    return min(len(hits) * share * (1 - share) / spread, 1) if spread else 1
+        return least
+    pictures, groups = len(hits), len(sizes)
+    within = pictures * share * (1 - share) * pictures / (pictures - 1)
+    between = np.sum((np.bincount(own, hits) - share * sizes) ** 2) * groups / (groups - 1)
+    worth = within / max(between, within)
+    # A few groups may score alike by chance. This is Korn and Graubard's allowance for that.
+    few = (stdtrit(pictures - 1, 0.975) / stdtrit(groups - 1, 0.975)) ** 2
+    return max(worth * few, least)
 
 
 def with_intervals(
