@@ -70,6 +70,22 @@ ONE_READING = {
         BY_CLASS | {"dent/p0_gt.jpg": photos.jpeg(50), "rust/p1_mask.png": photos.png(51)},
         truth(KINDS.__getitem__) | {"p0_gt.jpg": "dent", "p1_mask.png": "rust"},
     ),
+    "masks with a word of their own": (
+        BY_CLASS | {f"{KINDS[n]}/p{n}_lesion.png": photos.mask(n) for n in range(COUNT)},
+        truth(KINDS.__getitem__),
+    ),
+    "masks in a folder of the class": (
+        BY_CLASS | {f"{KINDS[n]}/outlines/p{n}.png": photos.mask(n) for n in range(COUNT)},
+        truth(KINDS.__getitem__),
+    ),
+    "a class of flat drawings": (
+        BY_CLASS | {f"shipping_label/s{n}.png": photos.mask(n) for n in range(4)},
+        truth(KINDS.__getitem__) | {f"s{n}.png": "shipping_label" for n in range(4)},
+    ),
+    "labels with a split's word": (
+        codes("freight train", "night train", "toy train"),
+        truth(lambda n: ("freight train", "night train", "toy train")[n % 3]),
+    ),
     "a folder within each class": (
         {name.replace("/", "/Imgs/"): content for name, content in BY_CLASS.items()},
         truth(KINDS.__getitem__),
@@ -112,6 +128,21 @@ SEVERAL_READINGS = {
         {},
         [truth(KINDS.__getitem__)] * 2,
     ),
+    "a column titled y": (
+        FLAT | {"labels.csv": table("file,y,camera", lambda n: f"{n % 2},cam{n // 12}")},
+        {},
+        [truth(lambda n: str(n % 2)), truth(lambda n: f"cam{n // 12}")],
+    ),
+    "groups that cross": (
+        FLAT
+        | {
+            "labels.csv": table(
+                "file,label,group_id,patient_id", lambda n: f"{KINDS[n]},{n % 5},{n // 4}"
+            )
+        },
+        {},
+        [truth(KINDS.__getitem__)] * 2,
+    ),
     "aligned columns": (
         FLAT | {"labels.txt": ALIGNED},
         {},
@@ -144,6 +175,67 @@ def test_each_reading_has_a_setting_that_gives_it(tmp_path, case):
     printed = re.findall(r"Input\.(\w+) = ('.*?'|\[.*?]|\w+)", str(refusal.value))
     settings = [{name: ast.literal_eval(value)} for name, value in printed[: len(readings)]]
     assert [read(root, **options | one) for one in settings] == readings
+
+
+def splits(root, **options):
+    """The split of each picture that is used, by its number."""
+    read(root, **options)
+    with (root.parent / "listing.csv").open() as file:
+        rows = csv.DictReader(file)
+        return {int(re.findall(r"\d+", row["path"])[-1]): row["split"] for row in rows}
+
+
+@pytest.mark.parametrize(
+    ("titles", "cells"),
+    [
+        ("Patient No", lambda n: n // 4),
+        ("participant_id", lambda n: f"{n // 4}{'.0' * (n % 2)}"),
+        ("lesion_id,patient_id", lambda n: f"L{n // 2},P{n // 4}"),
+    ],
+)
+def test_patients_stay_on_one_side_however_the_table_has_them(tmp_path, titles, cells):
+    rows = table(f"file,label,{titles}", lambda n: f"{KINDS[n]},{cells(n)}")
+    found = splits(build(tmp_path / "set", FLAT | {"labels.csv": rows}))
+    assert len(found) == COUNT and len({(n // 4, side) for n, side in found.items()}) == 6
+
+
+@pytest.mark.parametrize(
+    ("titles", "cells"),
+    [
+        ("is_valid", lambda n: "yes" if n < 6 else "no"),
+        ("is_test", lambda n: int(n < 6)),
+        ("is_training_image", lambda n: "N" if n < 6 else "Y"),
+        (
+            "source,split",
+            lambda n: f"{'train' if n % 4 else 'val'}2017,{'val' if n < 6 else 'train'}",
+        ),
+        ("phase", lambda n: "val" if n < 6 else "excluded" if n == 23 else "train"),
+    ],
+)
+def test_a_tables_own_split_is_kept(tmp_path, titles, cells):
+    rows = table(f"file,label,{titles}", lambda n: f"{KINDS[n]},{cells(n)}")
+    found = splits(build(tmp_path / "set", FLAT | {"labels.csv": rows}), holdout_fraction=None)
+    scored = "test" if titles == "is_test" else "validation"
+    assert [found[n] for n in range(23)] == [scored] * 6 + ["train"] * 17
+    assert (23 in found) == (titles != "phase")
+
+
+@pytest.mark.parametrize("stated", [{}, {"train_path": "train", "validation_path": "val"}])
+def test_a_table_of_patients_holds_for_stated_splits_and_na_is_no_patient(tmp_path, stated):
+    names = [f"{'val' if n < 6 else 'train'}/{name}" for n, name in enumerate(BY_CLASS)]
+    rows = [f"{name},{n % 20 if n % 20 < 2 else 'NA'}" for n, name in enumerate(names)]
+    files = dict(zip(names, BY_CLASS.values(), strict=True))
+    root = build(tmp_path / "set", files | {"metadata.csv": "\n".join(["file,patient_id", *rows])})
+    assert set(range(COUNT)) - set(splits(root, holdout_fraction=None, **stated)) == {20, 21}
+
+
+def test_our_own_sheet_and_list_can_lie_in_the_data(tmp_path):
+    root = build(tmp_path / "set", BY_CLASS)
+    config = trainer.load_config([], {"Input.data_dir": root, "Input.holdout_fraction": 0.25})
+    trainer.verify(config, contact_sheet=root / "sheet.jpg", list_file=root / "pictures.csv")
+    with pytest.raises(UsageError, match=r"Input.ignore_files = \['pictures.csv'\]"):
+        read(root)
+    assert read(root, ignore_files=["pictures.csv"]) == truth(KINDS.__getitem__)
 
 
 def test_nested_labels_are_refused_with_a_remedy_that_works(tmp_path):

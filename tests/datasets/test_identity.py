@@ -14,7 +14,8 @@ from PIL import Image
 from tests.datasets.test_layouts import build
 from tests.datasets.test_separation import HOLDOUT, contents, opened
 from tests.support import data, kinds, photos
-from trainer.datasets import cache, likeness
+from trainer.datasets import cache, likeness, separation
+from trainer.records.pictures import ROW
 
 
 def test_the_same_pixels_in_any_file_have_one_digest():
@@ -43,6 +44,17 @@ def test_copies_are_found_among_many_without_comparing_every_pair():
     apart = np.abs(np.diff(pairs)).ravel()
     assert set(apart.tolist()) == {0, 10_000}
     assert len(set(pairs[apart > 0].min(1).tolist())) > 9_990
+
+
+@pytest.mark.parametrize(("pictures", "copies"), [(12, 14), (12, 30), (300, 50)])
+def test_many_copies_of_a_picture_are_all_tied_together(pictures, copies):
+    random, original = np.random.default_rng(0), np.arange(pictures).repeat(copies)
+    bits = (random.random((pictures, 256)) < 0.5)[original]
+    bits ^= random.random(bits.shape) < 0.015
+    rows = np.zeros(len(bits), ROW)
+    rows["likeness"], rows["pixels"] = np.packbits(bits, 1).view("<u8"), np.arange(len(bits)) + 1
+    units = separation.find_units(rows, original % 2).with_alike
+    assert len(set(units)) == len(set(zip(units, original, strict=True))) == pictures
 
 
 def test_smaller_copies_stay_on_one_side_of_a_holdout(tmp_path):

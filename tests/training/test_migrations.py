@@ -50,6 +50,18 @@ def test_a_run_goes_on_with_its_labels_split_and_order_whatever_todays_rules_say
         assert scored["loss"] == pytest.approx(expected["loss"], rel=1e-3)
 
 
+@pytest.mark.parametrize("begun", ["patients"], indirect=True)
+def test_a_column_of_splits_that_its_release_passed_over_changes_no_stored_run(begun):
+    folder, expected = begun
+    [table] = (folder / "data").rglob("*.csv")
+    header, *rows = table.read_text().splitlines()
+    marked = (f"{row},{int(number % 3 == 0)}" for number, row in enumerate(rows))
+    table.write_text("\n".join([f"{header},is_test", *marked]))
+    runs.train(folder / "data", folder / "run", expected["bindings"])
+    bias = runs.tensors(folder / "run")["model/fc/bias"][:8]
+    np.testing.assert_allclose(bias, expected["fc_bias"], rtol=1e-3, atol=1e-6)
+
+
 def grown(folder):
     root = shutil.move(folder / "data", folder / "moved")
     for number in range(100, 124):

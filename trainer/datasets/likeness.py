@@ -20,6 +20,8 @@ _THUMBNAIL, _FREQUENCIES, _BITS = 64, 16, 256
 _SEARCHES, _NEIGHBOURS = 24, 12
 # Copies differ in a few bits. Unrelated pictures differ in half of them, give or take eight.
 _MOST_BITS_APART, _DEVIATIONS = 52, 4.5
+# Pictures that only share a template are seldom as near as this.
+_NEARLY_EQUAL, _WIDEST_STRIDE = 14, 12
 
 
 class Identity(NamedTuple):
@@ -87,29 +89,39 @@ def alike_pairs(likenesses: np.ndarray) -> np.ndarray:
     count, random, found = len(codes), np.random.RandomState(0), []
     reach = min(_NEIGHBOURS, count // 2)
     # How many bits part a picture from its nearer neighbours. It is few where many look alike.
-    usual = np.full(count, _BITS // 2)
-    for _ in range(_SEARCHES if reach > 1 else 0):
+    # Its nearest may all be its copies, so nearly equal pictures go by those a stride further off.
+    usual, further = np.full((2, count), _BITS // 2)
+    steps, stride = np.arange(1, reach + 1), int(np.clip(count // 35, 1, _WIDEST_STRIDE))
+    for search in range(_SEARCHES if reach > 1 else 0):
         words, bits = np.divmod(random.permutation(_BITS)[:32], 64)
         keys = np.zeros(count, np.uint64)
         for word, bit in zip(words, bits.astype(np.uint64), strict=True):
             keys = keys << 1 | codes[:, word] >> bit & 1
         order = np.argsort(keys, kind="stable")
-        ordered, apart = codes[order], np.empty((2 * reach, count), np.int16)
-        for step in range(1, reach + 1):
-            differing = np.bitwise_count(ordered ^ np.roll(ordered, -step, 0)).sum(1)
-            apart[step - 1], apart[reach + step - 1] = differing, np.roll(differing, step)
+        apart = _bits_apart(codes[order], steps)
         usual[order] = np.minimum(usual[order], np.sort(apart, 0)[reach // 2])
-        steps, least = apart[:reach].argmin(0) + 1, apart[:reach].min(0)
+        if search % 4 == 0:
+            wide = _bits_apart(codes[order], steps * stride)
+            further[order] = np.minimum(further[order], np.sort(wide, 0)[reach // 2])
+        nearest, least = apart[:reach].argmin(0) + 1, apart[:reach].min(0)
         near = np.flatnonzero(least <= _MOST_BITS_APART)
-        found.append(np.stack([order[near], order[(near + steps[near]) % count], least[near]], 1))
-        found = [_standing_out(np.concatenate(found), usual)]
+        found.append(np.stack([order[near], order[(near + nearest[near]) % count], least[near]], 1))
+        found = [_standing_out(np.concatenate(found), usual, further)]
     same = np.stack([own.ravel(), own.ravel(), np.zeros(len(known), int)], 1)
-    is_telling = usual[same[:, 0]] > _DEVIATIONS**2
+    is_telling = further[same[:, 0]] > _DEVIATIONS**2
     twins = np.stack([known, known[firsts][own.ravel()]], 1)[is_telling]
     return np.concatenate([twins, *(known[firsts][pairs[:, :2]] for pairs in found)])
 
 
-def _standing_out(pairs: np.ndarray, usual: np.ndarray) -> np.ndarray:
+def _bits_apart(codes: np.ndarray, steps: np.ndarray) -> np.ndarray:
+    """How many bits part each row from the one each step ahead, and then from each one behind."""
+    ahead = [np.bitwise_count(codes ^ np.roll(codes, -step, 0)).sum(1, np.int16) for step in steps]
+    return np.array([*ahead, *map(np.roll, ahead, steps)])
+
+
+def _standing_out(pairs: np.ndarray, usual: np.ndarray, further: np.ndarray) -> np.ndarray:
     """Keeps the pairs that are too near for chance, as the count of differing bits is binomial."""
-    expected = np.minimum(usual[pairs[:, 0]], usual[pairs[:, 1]])
-    return np.unique(pairs[pairs[:, 2] < expected - _DEVIATIONS * np.sqrt(expected)], axis=0)
+    ends, bits = pairs[:, :2], pairs[:, 2]
+    expected = usual[ends].min(1)
+    expected = np.maximum(expected, further[ends].min(1) * (bits <= _NEARLY_EQUAL))
+    return np.unique(pairs[bits < expected - _DEVIATIONS * np.sqrt(expected)], axis=0)

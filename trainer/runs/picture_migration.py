@@ -158,6 +158,9 @@ def _readings(request: Request, data: DataDescription, files: dict) -> Iterator[
                 yield _without_other_files(images, files, staged)
                 return
             listed = {name: rows for name, rows in images.table.items() if name != "test"}
+            if "holdout_fraction" in changes:
+                listed = {"train": _as_one_split(list(images.table.values()))}
+                staged = dataclasses.replace(staged, options=request.options)
             every_file = {name: _with_every_file(rows, options) for name, rows in listed.items()}
             if changes.get("label_column") == _ALIGNED:
                 listed = {name: _with_rest_of_line(rows) for name, rows in listed.items()}
@@ -171,6 +174,8 @@ def _other_settings(options: Input, data: DataDescription) -> Iterator[dict[str,
     yield from ({}, {"group_column": None}, names, {"label_base": 0})
     for column in (ONE_HOT, "label", "class", "target", _ALIGNED):
         yield {"label_column": column, "group_column": None}
+    if options.holdout_fraction:
+        yield {"holdout_fraction": None}
     level = [storage.absolute(options.data_dir or ".")]
     with contextlib.suppress(UsageError):
         found = LabelFile.all_in(discover(options.data_dir, options).label_places)
@@ -205,6 +210,14 @@ def _validation_beside(folder: str) -> str | None:
     parent = posixpath.dirname(folder)
     names = [entry.name for entry in listing.visible(parent) if entry.is_dir]
     return next((storage.join(parent, n) for n in names if split_role(n) == "validation"), None)
+
+
+def _as_one_split(splits: list[SplitRows]) -> SplitRows:
+    """Some columns of splits were once passed over."""
+    labels = {n: label for one in splits for n, label in zip(one.names, one.labels, strict=True)}
+    rows = SplitRows(None, splits[0].folder, sorted(labels))
+    rows.labels = [labels[name] for name in rows.names]
+    return rows
 
 
 def _with_every_file(rows: SplitRows, options: Input) -> SplitRows:

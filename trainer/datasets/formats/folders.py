@@ -22,6 +22,7 @@ from trainer.datasets.labels.classes import (
     name_the_classes,
     wordnet_id,
 )
+from trainer.datasets.labels.columns import ignore_hint
 from trainer.datasets.labels.label_files import LabelFile, keep_same_family, with_meta_folders
 from trainer.datasets.labels.label_sets import LabelSet, all_members
 from trainer.datasets.labels.labelling import BY_FOLDER, Labeller
@@ -261,9 +262,11 @@ class ImageFolders(Source):
                 raise UsageError(f"{self.root} has no test split. Leave out --split test.")
             paths["validation"] = paths.pop("test")
         elif fraction and "validation" in paths:
+            place = paths["validation"][1]
+            hint = "" if storage.store_for(place).is_dir(place) else f" {ignore_hint(place)}"
             raise LayoutError(
-                f"{self.root} has its own validation images, in {paths['validation'][1]}. Remove "
-                "holdout_fraction."
+                f"{self.root} has its own validation images, in {place}. Remove "
+                f"holdout_fraction.{hint}"
             )
         elif not fraction and "validation" not in paths and "test" in paths:
             paths["validation"] = paths.pop("test")

@@ -65,7 +65,7 @@ def list_images(folder: str, request: Request, images: ImageSet, ignored: list[s
         )
     if are_imagenets(subfolders):
         return names
-    beside = [name for name in names if "/" not in name and name.lower().endswith(".png")]
+    beside = [name for name in names if "/" not in name]
     if len(beside) <= _MOST_PICTURES_OF_OURS:
         ours = {n for n in beside if outputs.is_of_kind(storage.join(folder, n), outputs.PICTURE)}
         names = [name for name in names if name not in ours]
@@ -163,14 +163,22 @@ def masks_among(folder: str, names: list[str], images: ImageSet, request: Reques
             identities.inspect_files(images, folder, own, request)
         return {name for name in own if images.inspected[storage.join(folder, name)].is_flat}
 
-    stems = collections.Counter(name.rpartition(".")[0] for name in names)
-    twins = {name for name in names if stems[name.rpartition(".")[0]] > 1}
-    pictured = {name.rpartition(".")[0] for name in twins - flat(twins)}
-    found = {name for name in flat(twins) if name.rpartition(".")[0] in pictured}
+    by_stem = collections.defaultdict(list)
+    for name in names:
+        by_stem[name.rpartition(".")[0]].append(name)
+    after = {
+        name: originals
+        for name in names
+        if (originals := {n for s in _stems_behind(name) for n in by_stem.get(s, ())} - {name})
+    }
+    found = flat(after)
+    plain = flat(set().union(*map(after.__getitem__, found)))
+    found = {name for name in found if after[name] - plain}
     if not MASK_WORD.search("/".join(names).lower()):
         return found
     found |= flat(_named_after_a_picture(names))
-    doubtful = {name for name in names if name not in found and MASK_WORD.search(name.lower())}
+    stated = set(class_lists.stated_names(request.options))
+    doubtful = {name for name in names if name not in found and _has_a_masks_name(name, stated)}
     others = sorted(set(names) - found - doubtful)
     # A class may be named `mask` too, but its pictures are then like the other classes'.
     sampled = (sorted(some)[:: len(some) // _MAX_SAMPLED + 1] for some in (doubtful, others))
@@ -178,6 +186,21 @@ def masks_among(folder: str, names: list[str], images: ImageSet, request: Reques
     if others and len(flat(of_doubtful)) == len(of_doubtful) and not flat(of_others):
         found |= flat(doubtful)
     return found
+
+
+def _stems_behind(name: str) -> list[str]:
+    """The pictures that a/x_lesion.png could be named after: a/x_lesion, a/x, x_lesion and x."""
+    folder, _, file = name.rpartition("/")
+    stem = file.rpartition(".")[0]
+    stems = [stem, *(stem[: word.start()] for word in re.finditer(r"[-_ .][^\W\d_]", stem))]
+    return [posixpath.join(f, one) for f in (folder, folder.rpartition("/")[0]) for one in stems]
+
+
+def _has_a_masks_name(name: str, classes: set[str]) -> bool:
+    """A folder such as shipping_label/ is a class, and masks/ is none."""
+    top, _, rest = name.partition("/")
+    is_of_masks = MASK_WORD.fullmatch(top.lower()) or MASK_FOLDER.fullmatch(top.lower())
+    return bool((is_of_masks and top not in classes) or MASK_WORD.search((rest or top).lower()))
 
 
 def _named_after_a_picture(names: list[str]) -> set[str]:

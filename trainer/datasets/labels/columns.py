@@ -18,12 +18,15 @@ from trainer.errors import LayoutError, UsageError, abridge, printable
 
 _LABEL = re.compile(r"(label|class|target|category)(name|id|index)?|labels|tags|predictionstring")
 _SPLIT = re.compile(r"split|set|subset|dataset|partition|isvalid")
-GROUP = re.compile(r"(group|patient|subject)(id|name)?")
+_SPLIT_FLAG = re.compile(r"is(train|training|val|valid|validation|test)(image)?")
+_ID = "(id|no|nr|num|number|code)"
+GROUP = re.compile(rf"(group|patients?|subject|participant)({_ID}|name)?|(case|lesion){_ID}")
 _IMAGE = re.compile(r"file(name|path)?|path|image(id)?|id|name")
 _NUMBERS_IMAGES = re.compile(r"|.*(id|im|file|name|path|pic|photo|index|sample|number).*")
 _MEASUREMENT = re.compile(r"|.*(width|height).*|(roi)?[xy](\d|min|max)|[whxy]")
 _PREDICTION = re.compile(r".*(predict|guess).*|pred")
 ONE_HOT = "one-hot"
+TRUE, FALSE = {"1", "+1", "true", "yes", "y", "x"}, {"", "0", "false", "no", "n"}
 _ROWS_TRIED, _MIN_ROWS_TO_JUDGE = 2000, 30
 _FEWEST_NUMBERED_GROUPS, _FEWEST_NAMED_GROUPS = 5, 20
 _SEVERAL_LABELS = "it gives several labels to a picture, which needs Input.multi_label = True"
@@ -112,39 +115,43 @@ class Table:
         if is_a_count and not options.image_column:
             return None
         table = cls(path, images.cells, (), (), columns)
-        for column in [c for c in columns if not is_named(c, options.label_column)]:
+        free = [column for column in columns if not is_named(column, options.label_column)]
+        for column in sorted(free, key=lambda column: not column.is_titled(_SPLIT)):
             if not table.splits and (roles := _parse_splits(column, path)):
                 table.splits = roles
                 columns.remove(column)
-            elif not table.groups and table._holds_groups(column, options):
-                table.groups = column.cells
-                # Ids may still show that the folders are patients, and not classes.
-                if options.group_column != "auto":
-                    columns.remove(column)
+        if of_groups := table._group_column([c for c in free if c in columns], options):
+            table.groups = of_groups.cells
+            # Ids may still show that the folders are patients, and not classes.
+            if options.group_column != "auto":
+                columns.remove(of_groups)
         return table
 
-    def _holds_groups(self, column: Column, options: Input) -> bool:
+    def _group_column(self, columns: list[Column], options: Input) -> Column | None:
+        """Of nested ids, such as patients and their lesions, the widest serve."""
         if options.group_column != "auto":
-            return is_named(column, options.group_column)
-        values = set(column.cells) - {""}
-        if not (column.is_titled(GROUP) and values):
-            return False
-        is_of_ids = _normalise_title(column.title or "").endswith("id") or len(values) >= (
-            _FEWEST_NUMBERED_GROUPS
-            if all(re.search(r"\d", one) for one in values)
-            or column.is_titled(re.compile("patient.*"))
-            else _FEWEST_NAMED_GROUPS
-        )
-        # Among other columns of 0 and 1, it is for the choice of the labels to decide.
-        is_a_flag = are_flags(values) and sum(are_flags(c.cells) for c in self.others) > 1
-        if not (is_of_ids or is_a_flag):
+            return next((c for c in columns if is_named(c, options.group_column)), None)
+        titled = [column for column in columns if column.is_titled(GROUP) and any(column.cells)]
+        of_ids = list(filter(_are_ids, titled))
+        for column in of_ids:
+            if all(_keeps_together(column.cells, other.cells) for other in of_ids):
+                return column
+        if of_ids:
             raise UsageError(
-                f"In {self.path}, the column {abridge([column.title])} has only "
-                f"{abridge(sorted(values))}. If it holds no ids of patients or objects, set "
-                "Input.group_column = None. To keep each of these on one side of the split, set "
-                f"Input.group_column = {column.name!r}."
+                f"In {self.path}, several columns may hold groups. To keep one's on one side of "
+                f"the split, set {' or '.join(f'Input.group_column = {c.name!r}' for c in of_ids)}."
             )
-        return is_of_ids
+        # Among other columns of 0 and 1, it is for the choice of the labels to decide.
+        has_flags = bool(titled) and sum(are_flags(c.cells) for c in self.others) > 1
+        for column in titled:
+            if not (has_flags and are_flags(column.cells)):
+                raise UsageError(
+                    f"In {self.path}, the column {abridge([column.title])} has only "
+                    f"{abridge(sorted(set(column.cells) - {''}))}. If it holds no ids of patients "
+                    "or objects, set Input.group_column = None. To keep each of these on one side "
+                    f"of the split, set Input.group_column = {column.name!r}."
+                )
+        return None
 
     def label_column(
         self, stated: Any, known: Collection[str], folders: Sequence[str | None]
@@ -185,12 +192,16 @@ class Table:
                 "its place."
             )
 
+        # Without an x, y is what many programs call the label.
+        by_title = {_normalise_title(column.title or ""): column for column in columns}
+        lone_y = None if "x" in by_title else by_title.get("y")
+
         def is_something_else(column: Column) -> bool:
             are_figures = all(re.fullmatch(r"[-+.\de]*", cell) for cell in set(column.cells))
             return (
                 column in nested
                 or column.cells is self.groups
-                or (column.is_titled(_MEASUREMENT) and are_figures)
+                or (column.is_titled(_MEASUREMENT) and are_figures and column is not lone_y)
                 or (column.is_titled(_PREDICTION) and has_folders)
             )
 
@@ -223,6 +234,20 @@ class Table:
             f"{self.path} has the columns {abridge((c.name for c in columns), 20)}, and {cause}. "
             f"To choose one, set {settings}. {ignore_hint(self.path)}"
         )
+
+
+def _are_ids(column: Column) -> bool:
+    title, values = _normalise_title(column.title or ""), set(column.cells) - {""}
+    are_numbered = title.startswith("patient") or all(re.search(r"\d", one) for one in values)
+    fewest = _FEWEST_NUMBERED_GROUPS if are_numbered else _FEWEST_NAMED_GROUPS
+    return title.endswith("id") or len(values) >= fewest
+
+
+def _keeps_together(groups: Sequence[str], others: Sequence[str]) -> bool:
+    """Whether each of the other groups lies within one of these."""
+    ids = interpret_cells(others)
+    pairs = {(own, other) for own, other in zip(groups, others, strict=True) if ids[other]}
+    return len(pairs) == len({other for _, other in pairs})
 
 
 def _like_folders(
@@ -311,18 +336,25 @@ def _parse_splits(column: Column, path: str) -> list[str]:
     if len(distinct) > len(column.cells) / 2 + 3:
         return []
     roles = {cell: (name := split_names.parse_name(cell)) and name.role for cell in distinct}
-    if title in ("isvalid", "istrain"):
-        roles = {
-            c: "train" if _is_true(c) == (title == "istrain") else "validation" for c in distinct
-        }
+    if flag := _SPLIT_FLAG.fullmatch(title):
+        yes = split_names.split_role(flag[1])
+        no = "validation" if yes == "train" else "train"
+        said = {cell: label.lower() for cell, label in interpret_cells(distinct).items()}
+        roles = {c: yes if s in TRUE else no if s in FALSE else None for c, s in said.items()}
+    elif not is_titled:  # One of its cells may be a class, such as train or test tube.
+        named = {cell: name.role for name, cell in split_names.find_split_folders(distinct).items()}
+        plain = {cell: role for cell in distinct if (role := split_names.split_role(cell))}
+        roles = dict(named | plain)
+        has_sides = "train" in roles.values() and len(set(roles.values())) > 1
+        if len(distinct - set(roles)) > (has_sides and not column.is_titled_label):
+            return []
     if title in ("split", "partition") and distinct and are_numbers(distinct):
         raise UsageError(
             f"{path} gives its splits as numbers, which do not say which is for training. Write "
             f"train, val and test in the column {printable(column.title or '')}. "
             + ignore_hint(path)
         )
-    # Under another title, one of the cells may be a class that is named train.
-    if not (any(roles.values()) if is_titled else distinct and all(roles.values())):
+    if not any(roles.values()):
         return []
     return [roles.get(cell) or cell or "no split" for cell in column.cells]
 

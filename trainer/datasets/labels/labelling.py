@@ -18,6 +18,7 @@ from trainer.datasets.labels.columns import (
     Column,
     Table,
     ignore_hint,
+    interpret_cells,
     parse_labels,
     several_labels_error,
 )
@@ -85,14 +86,13 @@ class Labeller:
 
     def _read_table(self, file: LabelFile, every: list[SplitRows]) -> bool:
         """Applies a file's labels, and returns whether it is a table of these images."""
-        splits = self._splits_for(file, every)
-
-        def is_known(cell: str) -> bool:
-            return any(split.index.with_stem(cell) for split in splits)
-
+        splits, labelled = self._splits_for(file, every)
+        with contextlib.suppress(UsageError):  # A split with its own labels still has groups.
+            if (table := self._table_of(file, labelled)) and table.groups:
+                _apply_groups(table, locate_pictures(table, labelled))
         with _ignore_errors_if_unneeded(splits):
             try:
-                table = Table.read(file.path, is_known, self._options) if splits else None
+                table = self._table_of(file, splits)
             except UsageError:
                 if file.has_label_file_name or listing.names_images(file.path):
                     raise
@@ -112,25 +112,31 @@ class Labeller:
                 self._note_unmatched_rows(file, table, places, named)
         return True
 
-    def _splits_for(self, file: LabelFile, splits: list[SplitRows]) -> list[SplitRows]:
-        """Returns the splits whose images this file may label."""
+    def _table_of(self, file: LabelFile, splits: list[SplitRows]) -> Table | None:
+        def is_known(cell: str) -> bool:
+            return any(split.index.with_stem(cell) for split in splits)
+
+        return Table.read(file.path, is_known, self._options) if splits else None
+
+    def _splits_for(
+        self, file: LabelFile, splits: list[SplitRows]
+    ) -> tuple[list[SplitRows], list[SplitRows]]:
+        """The splits that this file may label, and those that a setting has given other labels."""
         if own := [split for split in splits if split.list_path == file.path]:
-            return own
+            return own, []
         inside = [s for s in splits if s.folder == posixpath.dirname(file.path) and not s.list_path]
         role = "train" if file.role == "trainval" else file.role
-        return [
-            split
-            for split in inside or [s for s in splits if None in (role, s.role) or role == s.role]
-            if not split.is_stated
-            or not (
-                split.labels_by_source or (split.folder_labels and not self._options.label_column)
-            )
-        ]
+        served = inside or [s for s in splits if None in (role, s.role) or role == s.role]
+
+        def is_labelled(split: SplitRows) -> bool:
+            by_folder = split.folder_labels and not self._options.label_column
+            return split.is_stated and bool(split.labels_by_source or by_folder)
+
+        return [s for s in served if not is_labelled(s)], list(filter(is_labelled, served))
 
     def _apply_table(self, table: Table, places: list[Place | None]) -> None:
         rows = [(row, *place) for row, place in enumerate(places) if place]
-        for row, split, number in rows if table.groups else ():
-            split.groups[split.names[number]] = table.groups[row]
+        _apply_groups(table, places)
         folders = [place[0].class_folder(place[1]) if place else None for place in places]
         # The folders from which a list gathers its images need not be classes at all.
         firm = [] if rows[0][1].list_path else folders
@@ -330,6 +336,14 @@ class Labeller:
                 f"The labels do not come from {abridge(unused)}. To read such a list, name it as "
                 "Input.train_path or Input.validation_path."
             )
+
+
+def _apply_groups(table: Table, places: list[Place | None]) -> None:
+    ids = interpret_cells(table.groups)
+    for cell, place in zip(table.groups, places, strict=False):
+        if place:
+            split, number = place
+            split.groups[split.names[number]] = ids[cell]
 
 
 def _labels_folders(file: LabelFile, folders: Sequence[str]) -> bool:

@@ -12,8 +12,10 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from trainer.datasets.labels.columns import (
+    FALSE,
     GROUP,
     ONE_HOT,
+    TRUE,
     Column,
     Table,
     are_flags,
@@ -26,7 +28,6 @@ from trainer.errors import UsageError, abridge, printable
 _NUMBERED = re.compile(r"(label|class|tag|category)\d+")
 _FOLD = re.compile(r"k?fold(id)?")
 _VERDICT = re.compile(r"confidence|(is)?present|presence|value|answer|positive")
-_TRUE, _FALSE = {"1", "+1", "true", "yes", "y", "x"}, {"", "0", "false", "no", "n"}
 _NO_FRACTION = re.compile(r"(?<=\d)([.,]0+)?(e[-+]?0+)?$")
 _BRACKETED = re.compile(r"\[.*]|\{.*}|\((['\"].*|[\d\s,]*)\)", re.DOTALL)
 _QUOTED = re.compile(r""""((?:[^"\\]|\\.)*)"|'((?:[^'\\]|\\.)*)'""")
@@ -110,7 +111,7 @@ def _check_no_denials(table: Table, columns: list[Column]) -> None:
     """Some tables, as Open Images' do, have rows for labels that a picture does not have."""
     for column in columns:
         said = set(_flags(column).values())
-        if column.is_titled(_VERDICT) and said <= _TRUE | _FALSE and said & (_FALSE - {""}):
+        if column.is_titled(_VERDICT) and said <= TRUE | FALSE and said & (FALSE - {""}):
             raise UsageError(
                 f"In {table.path}, the column {abridge([column.title])} seems to say that some "
                 "rows' labels are absent. Remove those rows, or the column if it does not."
@@ -125,7 +126,7 @@ def _flags(column: Column) -> dict[str, str]:
 def _is_mostly_flags(column: Column) -> bool:
     """A column with a few odd cells counts, so that its label is refused and not lost."""
     flags = _flags(column)
-    odd = {flag for flag in flags.values() if flag not in _TRUE | _FALSE | {"-1"}}
+    odd = {flag for flag in flags.values() if flag not in TRUE | FALSE | {"-1"}}
     filled = [flags[cell] for cell in column.cells if cell]
     return 2 * sum(flag in odd for flag in filled) < len(filled)
 
@@ -139,20 +140,18 @@ def _from_flags(table: Table, columns: list[Column], notes: list[str]) -> list[s
         )
     flags = list(map(_flags, columns))
     # Beside 1 alone, -1 means no. Beside 0 or a blank, it means that nobody knows.
-    false = _FALSE if any(set(own.values()) & _FALSE for own in flags) else {"-1"}
+    false = FALSE if any(set(own.values()) & FALSE for own in flags) else {"-1"}
     for column, own in zip(columns, flags, strict=True):
-        if odd := sorted(cell for cell, flag in own.items() if flag not in _TRUE | false):
+        if odd := sorted(cell for cell, flag in own.items() if flag not in TRUE | false):
             raise UsageError(
                 f"In {table.path}, the column {abridge([column.title])} says neither yes nor no of "
                 f"{printable(table.images[column.cells.index(odd[0])])}: {printable(odd[0])}. "
                 "Write 1 or 0, or remove the row. If the column is no label, remove that."
             )
-    if unused := [t for t, own in zip(titles, flags, strict=True) if not set(own.values()) & _TRUE]:
+    if unused := [t for t, own in zip(titles, flags, strict=True) if not set(own.values()) & TRUE]:
         notes.append(f"No picture in {table.name} has the label {abridge(unused)}.")
     return [
-        LabelSet.of(
-            t for t, own, cell in zip(titles, flags, row, strict=True) if own[cell] in _TRUE
-        )
+        LabelSet.of(t for t, own, cell in zip(titles, flags, row, strict=True) if own[cell] in TRUE)
         for row in zip(*(column.cells for column in columns), strict=True)
     ]
 
