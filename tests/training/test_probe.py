@@ -138,6 +138,7 @@ def test_every_kind_of_input_gives_what_the_command_gives(probed, classifier, tm
         (np.zeros((3, 20, 3), np.uint8), "is not clearly a picture"),
         (np.zeros((8, 3, 20, 20), np.uint8), "is not clearly a picture"),
         ([data.solid((1, 2, 3)), b"text"], "number 2 cannot be read"),
+        (Image.open(io.BytesIO(photos.jpeg(0)[:900])), "cannot be read: image file is truncated"),
         (7, "int is no picture"),
     ],
 )
@@ -162,10 +163,17 @@ def test_unfamiliar_pictures_are_marked_alike_everywhere(probed, classifier, tmp
     assert outputs["unfamiliar"].tolist() == marks
 
 
-def test_fine_tuning_starts_from_the_fitted_head_and_ends_calibrated(weights, probed, tmp_path):
-    _, root, _ = probed
+@pytest.fixture(scope="module")
+def tuned(weights, probed, tmp_path_factory):
     settings = {"Recipe.epochs": 1, "Run.keep_checkpoints": 9, "Recipe.batch_size": 15}
-    summary = trainer.train(config(weights, root, run := tmp_path / "run", settings))
+    run = tmp_path_factory.mktemp("tuned") / "run"
+    return run, trainer.train(config(weights, probed[1], run, settings))
+
+
+def test_fine_tuning_starts_from_the_fitted_head_and_ends_calibrated(
+    weights, probed, tuned, tmp_path
+):
+    (run, summary), root = tuned, probed[1]
     start, fitted = runs.tensors(run, 0), runs.tensors(probed[0])
     np.testing.assert_allclose(start["model/fc/kernel"], fitted["model/fc/kernel"], atol=1e-2)
     assert (summary["cross_validation"], summary["suspect_labels"]) == (None, 1)
@@ -180,11 +188,37 @@ def test_fine_tuning_starts_from_the_fitted_head_and_ends_calibrated(weights, pr
         trainer.train(config(weights, root, run, {"Run.allow_changes": True}))
 
 
-def test_a_backbone_that_trained_on_the_pictures_is_not_cross_validated(probed, tmp_path):
-    earlier, root, _ = probed
-    summary = trainer.train(config(str(earlier), root, run := tmp_path / "run"))
-    assert summary["cross_validation"] is None
-    assert runs.read_json(run / "checkpoints/ckpt-00000001.trust.json")["scale"] != 1
+def test_a_backbone_that_trained_on_the_pictures_judges_none_of_them(probed, tuned, tmp_path):
+    trainer.export(tuned[0], exported := tmp_path / "exported", "safetensors")
+    for seen in (tuned[0], exported):
+        run = shutil.copytree(probed[0], tmp_path / f"of-{seen.name}")
+        summary = trainer.train(config(str(seen), probed[1], run, {"Run.allow_changes": True}))
+        assert (summary["cross_validation"], summary["suspect_labels"]) == (None, None)
+        assert not list(run.glob("suspect*"))
+        assert runs.read_json(run / "checkpoints/ckpt-00000001.trust.json")["scale"] != 1
+    of_a_probe = trainer.train(config(str(probed[0]), probed[1], tmp_path / "again"))
+    assert of_a_probe["cross_validation"]["top_1"] == probed[2]["cross_validation"]["top_1"]
+
+
+def test_new_groups_are_fitted_anew_and_a_class_of_one_group_is_not_doubted(
+    weights, probed, tmp_path
+):
+    def fit(group):
+        files = sorted(probed[1].glob("*/*/*"))
+        rows = [f"{f},{f.parent.name},{f.parts[-3]},{group(n, f)}" for n, f in enumerate(files)]
+        listed = data.write(tmp_path / "d/all.csv", "\n".join([header, *rows]).encode())
+        return trainer.train(config(weights, listed, tmp_path / "run"))
+
+    header = "path,label,split,group_id"
+    assert fit(lambda n, _: n)["cross_validation"]["images"] == 61
+    summary = fit(lambda n, file: "one" if file.match("train/green/*") else n)
+    assert (summary["cross_validation"]["images"], summary["suspect_labels"]) == (41, 1)
+
+
+def test_a_checkpoint_without_its_calibration_says_so(tuned, tmp_path):
+    run = shutil.copytree(tuned[0], tmp_path / "run", ignore=shutil.ignore_patterns("*.trust.*"))
+    trainer.export(run, tmp_path / "out", "safetensors")
+    assert "are not calibrated" in (tmp_path / "out/README.md").read_text()
 
 
 @pytest.mark.parametrize("setting", [{"Recipe.learning_rate": 1e-4}, {"Input.mixup_alpha": 0.2}])

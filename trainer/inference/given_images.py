@@ -12,6 +12,7 @@ from PIL import Image, ImageOps
 
 from trainer import storage
 from trainer.datasets import listing
+from trainer.datasets.samples import unreadable
 from trainer.errors import UsageError
 
 _CHANNELS = (1, 3, 4)
@@ -36,7 +37,11 @@ def one_by_one(images: Any, upright: bool) -> Iterator[str | bytes]:
     elif isinstance(images, bytes | bytearray | memoryview):
         yield bytes(images)
     elif isinstance(images, Image.Image):
-        yield _encoded(ImageOps.exif_transpose(images) if upright else images)
+        try:
+            yield _encoded(ImageOps.exif_transpose(images) if upright else images)
+        except OSError as error:  # Pillow reads a file only when its pixels are needed.
+            name = getattr(images, "filename", "") or "that Pillow opened"
+            raise UsageError(f"{unreadable(name, error)} Leave it out.") from None
     elif hasattr(images, "__array__") and np.asarray(images).dtype.kind not in "OSU":
         yield from map(_encoded, _from_array(np.asarray(images)))
     elif isinstance(images, Iterable) and not hasattr(images, "read"):

@@ -225,7 +225,20 @@ def _training(trained: TrainedModel, folder: RunFolder, progress: Progress) -> d
     }
 
 
+def _awaits_calibration(trained: TrainedModel, progress: Progress) -> bool:
+    """A run of an earlier release, whose scores have no intervals, was never to be calibrated."""
+    scores = [epoch.validation for epoch in progress.history if epoch.validation]
+    is_assessed = progress.trained_as and progress.trained_as.settings["Model.weights"]
+    is_new = any(one.main_interval for one in scores) and len(trained.classes) != 1000
+    return bool(is_assessed and is_new and not trained.trust)
+
+
 def _trust(trained: TrainedModel, progress: Progress) -> str:
+    if _awaits_calibration(trained, progress):
+        return (
+            "The run did not end at this checkpoint, so its probabilities are not calibrated, any "
+            "thresholds are 0.5, and it marks no picture as unfamiliar."
+        )
     if not trained.trust or trained.overridden:
         return ""
     lines = []
@@ -237,6 +250,8 @@ def _trust(trained: TrainedModel, progress: Progress) -> str:
         )
     if progress.suspect_labels is not None:
         lines.append(f"The labels of {progress.suspect_labels:,} training pictures were in doubt.")
+    if trained.config.recipe.class_weights == "balanced" and not trained.config.input.multi_label:
+        lines.append("The probabilities take all classes to be equally common.")
     lines += [
         "The probabilities are calibrated. On the validation pictures they differed from how often "
         f"the model was right by {100 * trained.trust.reliability.error:.0f} points on average.",
@@ -276,6 +291,8 @@ def _own_scores(trained: TrainedModel, progress: Progress) -> _Scored | str:
             )
         found, label = own.plain_validation, None
     left_out = {"top_5"} if len(trained.classes) <= 5 else set()
+    if _awaits_calibration(trained, progress):  # Training scored it with fitted thresholds.
+        left_out.add("mean_f1")
     figures = found.model_dump(include=_METRICS.keys() - left_out, exclude_none=True)
     enhanced = f" ({label})" if label else ""
     when = f" after epoch {own.epoch:.4g}" if own.epoch else ""

@@ -51,6 +51,8 @@ class Pretrained:
     antialiases_positions: bool = True
     thresholds: Sequence[float] = ()
     """An export's, for several labels to a picture."""
+    trained_for: Sequence[str] = ()
+    """The classes that the files name, also where their head is left out."""
 
     def at_image_size(self, config: Config) -> Pretrained:
         variables = positions.resampled(self.variables, config, self.antialiases_positions)
@@ -117,7 +119,7 @@ def load(source: str, new_head: bool = False) -> Pretrained:
                 raise transformers_format.undescribed(source, "config.json")
             classes, settings = card.classes(), card.network() | card.preprocessing(not new_head)
         name, variables = _variables(tensors, settings, source, not new_head)
-        count = len(variables.get("fc/bias", ()))
+        count, trained_for = len(variables.get("fc/bias", ())), classes or ()
         classes = (classes or (imagenet_classes() if count == 1000 else [])) if count else []
         if classes and len(classes) != count:
             raise ValueError(f"it names {len(classes):,} classes for {count:,} outputs")
@@ -138,6 +140,7 @@ def load(source: str, new_head: bool = False) -> Pretrained:
         unknown_pixels=None if states_pixels else _against_torchvision(source, name, variables),
         antialiases_positions=bool(ours) or card.antialiases_positions,
         thresholds=json.loads(ours).get("thresholds", ()) if ours and count else (),
+        trained_for=trained_for,
     )
 
 

@@ -14,6 +14,7 @@ from trainer.datasets import separation
 from trainer.datasets.image_set import ImageSet
 from trainer.datasets.source import Request
 from trainer.errors import UsageError, abridge
+from trainer.models.pretrained import Pretrained
 from trainer.records.pictures import (
     NO_ROWS,
     SPLIT_CODES,
@@ -25,7 +26,10 @@ from trainer.records.pictures import (
 )
 from trainer.records.run import Credit, DataDescription, RunFolder
 from trainer.runs import migrations, picture_migration, recorded_data
+from trainer.runs.bill import stored_summary
 from trainer.runs.trained_model import TrainedModel, is_run
+
+_IMAGENET_CLASSES = 1000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -101,6 +105,10 @@ class KnownPictures:
             images.add_caveat("The validation pictures or their labels have changed since the run")
         return images
 
+    def has_other_groups(self, images: ImageSet) -> bool:
+        now = np.concatenate([NO_ROWS, *images.identities.values()])
+        return not np.array_equal(now["group"], unpacked(self.own.own if self.own else "")["group"])
+
     def with_data(self, images: ImageSet) -> PictureRecord:
         """The table of a run on this data."""
         own = np.concatenate([NO_ROWS, *images.identities.values()])
@@ -116,13 +124,17 @@ class KnownPictures:
         )
 
 
-def weights_have_seen(config: Config, request: Request, images: ImageSet) -> bool:
-    """Whether the run that gives the first weights is known to have trained on these pictures."""
-    weights = config.model.weights
-    if not (weights and is_run(weights)):
-        return False
-    record = picture_migration.read_record(RunFolder(weights), request, False)
-    return separation.has_trained_on(record.rows, images)
+def backbone_has_seen(pretrained: Pretrained, request: Request, images: ImageSet) -> bool:
+    """Whether the first weights have trained on these pictures, as far as can be told."""
+    if not is_run(pretrained.source):  # A head for the user's own classes must have come from them.
+        own = set(pretrained.trained_for)
+        return len(own) < _IMAGENET_CLASSES and not own.isdisjoint(images.outputs)
+    folder = RunFolder(pretrained.source)
+    record, summary = picture_migration.read_record(folder, request, False), stored_summary(folder)
+    was_frozen = summary and summary.cross_validation
+    return separation.has_trained_on(
+        unpacked(record.earlier) if was_frozen else record.rows, images
+    )
 
 
 def request_of_training(config: Config, request: Request) -> Request:

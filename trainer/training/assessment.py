@@ -13,6 +13,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from trainer import storage
 from trainer.datasets import separation
 from trainer.models.factory import find_head
 from trainer.planning.plan import evaluation_label
@@ -46,6 +47,9 @@ class Assessment:
         batch = run.plan.layout.replica_batch
         self._features = Features(job.config, job.images, devices, worker, batch)
         self._suspects: Suspects | None = None
+        self._earlier_list_is_stale = run.stored and (
+            job.config.recipe.is_probe or run.stored.data.fingerprint != run.plan.data.fingerprint
+        )
 
     def before_training(self) -> None:
         """Finds suspect labels, and gives the network the fitted head if the recipe says so."""
@@ -71,18 +75,27 @@ class Assessment:
             log.info("To bound its memory, the head is fitted on %d of the pictures.", fit.pictures)
         if fit.out_of_fold is None:
             log.info("The classes are too small for folds, so the head's penalty is fixed.")
+        elif self._job.backbone_has_seen:
+            log.info("The weights have trained on these pictures, so folds cannot judge them.")
         else:
-            self._suspects = Suspects.among(rows, fit.out_of_fold, truth, names)
+            if alone := len(rows) - int(fit.is_judged.sum()):
+                log.info("Folds cannot judge the %d pictures whose class is in one only.", alone)
+            rows, logits, truth, units = (
+                one[fit.is_judged] for one in (rows, fit.out_of_fold, truth, units)
+            )
+            self._suspects = Suspects.among(rows, logits, truth, names)
             self._run.progress.suspect_labels = self._suspects.doubted
-            if self._job.has_fair_folds:
-                self._run.progress.cross_validation = self._scores(fit.out_of_fold, truth, units)
-            elif self._config.recipe.is_probe:
-                log.info("The weights have trained on these pictures, so folds cannot score them.")
+            if self._config.recipe.is_probe:
+                self._run.progress.cross_validation = self._scores(logits, truth, units)
         return [packed(one.astype("<f4")) for one in fit.head]
 
     def write_suspects(self) -> None:
         if self._suspects:
             self._suspects.write(self._run.folder, self._images, self._config)
+        elif self._earlier_list_is_stale:
+            self._run.progress.suspect_labels, folder = None, self._run.folder
+            for path in (folder.suspects, folder.suspects_sheet) if self._worker.is_chief else ():
+                storage.store_for(path).remove(path)
 
     def of_probe(self) -> tuple[Scores, Scores | None, Trust | None]:
         """Its scores, any plain ones, and on the chief its record."""
@@ -93,7 +106,7 @@ class Assessment:
         truth, units = self._labels("validation", every)[1], self._validation_units
 
         def scored() -> list[dict]:
-            cuts = self._of_the_fit.cuts if self._job.has_fair_folds else None
+            cuts = self._of_the_fit.cuts if self._was_calibrated_by_folds else None
             logits = map(self._fit.head.logits, views)
             return [self._scores(one, truth, units, cuts).to_json() for one in logits]
 
@@ -101,9 +114,13 @@ class Assessment:
         trust = None
         if self._worker.is_chief:
             found = self._fit.head.logits(views[0]), self._frozen[self._for_centres], views[0]
-            is_fair = self._job.has_fair_folds
+            is_fair = self._was_calibrated_by_folds
             trust = self._record(self._of_the_fit, *found) if is_fair else self._calibrate(*found)
         return main, plain[0] if plain else None, trust
+
+    @property
+    def _was_calibrated_by_folds(self) -> bool:
+        return self._run.progress.cross_validation is not None
 
     @property
     def _of_the_fit(self) -> Calibration:
@@ -139,7 +156,7 @@ class Assessment:
         members = self._labels("train", self._readable[self._for_centres])[1]
         if members.ndim == 1:
             members = members[:, None] == np.arange(len(self._images.outputs))
-        was_trained = not self._job.has_fair_folds
+        was_trained = self._job.backbone_has_seen or not self._config.recipe.is_probe
         centres, least = familiarity.fit(np.asarray(train), members, np.asarray(held), was_trained)
         truth = self._labels("validation", np.arange(len(held)))[1]
         return Trust(

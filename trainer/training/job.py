@@ -41,8 +41,8 @@ class Job:
     credits: tuple[Credit, ...]
     resumes: bool
     """Whether the run folder holds this very run already."""
-    has_fair_folds: bool
-    """Whether the final backbone has seen no training picture, so that folds of them can judge."""
+    backbone_has_seen: bool
+    """Whether the first weights have trained on these pictures, so that no fold is new to them."""
 
     @property
     def is_assessed(self) -> bool:

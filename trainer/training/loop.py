@@ -144,7 +144,7 @@ class TrainingLoop:
         is_new: bool,
     ) -> None:
         self._assessment, self._is_assessed = assessment, job.is_assessed
-        wants_a_fit = job.is_assessed or job.config.recipe.fit_head
+        wants_a_fit = (job.is_assessed and not job.backbone_has_seen) or job.config.recipe.fit_head
         self._fits_first = is_new and wants_a_fit and not job.config.model.keep_head
         self.images, self.run, self.worker, self.state = job.images, run, worker, state
         self.devices = devices

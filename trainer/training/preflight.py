@@ -22,7 +22,7 @@ from trainer.records.run import MULTI_LABEL_MEASURES
 from trainer.runs import migrations, ownership, resuming
 from trainer.runs.bill import check_limits
 from trainer.runs.callbacks import create_callbacks
-from trainer.runs.known_pictures import KnownPictures, weights_have_seen
+from trainer.runs.known_pictures import KnownPictures, backbone_has_seen
 from trainer.runs.run import Run
 from trainer.runs.starting_point import StartingPoint
 from trainer.runs.teacher import Teacher, find_teacher
@@ -163,6 +163,8 @@ def _read_data(
     resumes = bool(run.folder.path) and resuming.check_same_run(
         run.folder, stored, config, known_data, taught_by
     )
+    if config.recipe.is_probe and known.has_other_groups(images):  # Its folds go by them.
+        resumes = False
     sources = (one.credits or () for one in (stored, pretrained, teacher) if one)
     credits = {(one.name, one.role): one for own in sources for one in own}
     return Job(
@@ -176,7 +178,7 @@ def _read_data(
         callbacks,
         tuple(credits.values()),
         resumes,
-        config.recipe.is_probe and not weights_have_seen(config, request, images),
+        bool(pretrained and backbone_has_seen(pretrained, request, images)),
     )
 
 

@@ -42,6 +42,8 @@ class Fit(NamedTuple):
     out_of_fold: np.ndarray | None
     """Each picture's calibrated logits, from a head that has not seen it or its group."""
     pictures: int
+    is_judged: np.ndarray
+    """Whether each picture's class is in other folds too, without which those say nothing."""
 
 
 class Examples(NamedTuple):
@@ -79,7 +81,7 @@ def _fit(every: Examples, monitor: Monitor) -> Fit:
     fair = _is_fair(examples, folds)
     if fair.mean() <= 0.5:
         [head] = _heads(examples, [_FIXED_RIDGE if several else _FIXED])
-        return Fit(head, np.full(every.outputs, 0.5), None, len(taken))
+        return Fit(head, np.full(every.outputs, 0.5), None, len(taken), fair)
 
     with monitor.task("Fitting the head", 2 * (folds.max() + 1)) as update:
         done = iter(range(1, 100))
@@ -99,7 +101,9 @@ def _fit(every: Examples, monitor: Monitor) -> Fit:
     logits = head.logits(every.features)
     logits[taken] = own
     head = Head(head.kernel * np.float32(found.scale), found.applied(head.bias))
-    return Fit(head, found.thresholds, found.applied(logits), len(taken))
+    is_judged = np.ones(len(logits), bool)
+    is_judged[taken] = fair
+    return Fit(head, found.thresholds, found.applied(logits), len(taken), is_judged)
 
 
 def spread_over_classes(labels: np.ndarray, most: int) -> np.ndarray:
