@@ -167,6 +167,7 @@ def _read_data(
         resumes = False
     sources = (one.credits or () for one in (stored, pretrained, teacher) if one)
     credits = {(one.name, one.role): one for own in sources for one in own}
+    fitted_on = None if config.model.keep_head else pretrained  # A kept head needs no folds.
     return Job(
         config,
         images,
@@ -178,7 +179,7 @@ def _read_data(
         callbacks,
         tuple(credits.values()),
         resumes,
-        bool(pretrained and backbone_has_seen(pretrained, request, images)),
+        bool(fitted_on and backbone_has_seen(fitted_on, request, images)),
     )
 
 

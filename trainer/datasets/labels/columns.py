@@ -1,18 +1,26 @@
-"""Finds which columns of a table hold the images, splits, groups and labels, and parses them."""
+"""Finds which columns of a table hold the images, splits, groups and labels."""
 
 from __future__ import annotations
 
 import collections
 import dataclasses
-import functools
 import itertools
 import re
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 from trainer.config import Input
 from trainer.datasets import listing, split_names
-from trainer.datasets.labels.classes import are_numbers, fold_case, name_the_classes
+from trainer.datasets.labels.cells import (
+    FALSE,
+    SEVERAL_LABELS,
+    TRUE,
+    are_flags,
+    distinct_labels,
+    interpret_cells,
+    is_true,
+)
+from trainer.datasets.labels.classes import are_numbers, fold_case
 from trainer.datasets.labels.table import read_rows
 from trainer.errors import LayoutError, UsageError, abridge, printable
 
@@ -26,19 +34,8 @@ _NUMBERS_IMAGES = re.compile(r"|.*(id|im|file|name|path|pic|photo|index|sample|n
 _MEASUREMENT = re.compile(r"|.*(width|height).*|(roi)?[xy](\d|min|max)|[whxy]")
 _PREDICTION = re.compile(r".*(predict|guess).*|pred")
 ONE_HOT = "one-hot"
-TRUE, FALSE = {"1", "+1", "true", "yes", "y", "x"}, {"", "0", "false", "no", "n"}
 _ROWS_TRIED, _MIN_ROWS_TO_JUDGE = 2000, 30
 _FEWEST_NUMBERED_GROUPS, _FEWEST_NAMED_GROUPS = 5, 20
-_SEVERAL_LABELS = "it gives several labels to a picture, which needs Input.multi_label = True"
-# As pandas, R, SQL and spreadsheets write a missing value. "none" and "unknown" are often classes.
-_MISSING = re.compile(
-    r"(?i:nan|#?n[/.]a\.?|<na>|null|unlabell?ed|\\N)|NA|NaT|None|[?.]|-+|\[]|#[A-Z/0]+[!?]|-99+(\.0+)?"
-)
-# Kaggle's ImageNet tables follow each label with a box.
-_WITH_BOXES = re.compile(r"(n\d{8})( \d+){4}( .*)?", re.IGNORECASE)
-# As programs print a number. A code such as 10E1 is a name.
-_NUMBER = re.compile(r"-?\d{1,18}(\.\d*|\.\d+[eE][-+]\d\d)?")
-_LIST = re.compile(r"""\[(['"]?)(?P<only>[^,'"]*)\1]|\[.*]|\{.*,.*}|\(['"].*,.*\)""")
 
 
 class Column(NamedTuple):
@@ -216,12 +213,12 @@ class Table:
         if not fitting:
             return None
         alike = [c for c in (*fitting, *of_classes) if _are_equivalent(fitting[0].cells, c.cells)]
-        words = [c for c in alike if not are_numbers(_distinct_labels(c.cells) - {""})]
+        words = [c for c in alike if not are_numbers(distinct_labels(c.cells) - {""})]
         are_one = all(column in alike for column in fitting)
         if are_one and (words or len({tuple(column.cells) for column in fitting}) == 1):
             return (words or fitting)[0]
         if all(are_flags(column.cells) for column in fitting):
-            raise self.ambiguity(_SEVERAL_LABELS, fitting)
+            raise self.ambiguity(SEVERAL_LABELS, fitting)
         odd = [cell for column in fitting for cell in column.cells if not are_flags([cell])]
         if len(fitting) > 2 and len(odd) <= len(fitting) < len(self.images):
             raise self.ambiguity(f"they would be one-hot but for {abridge(odd, 3)}", fitting)
@@ -364,8 +361,7 @@ def _join_one_hot(columns: list[Column]) -> list[Column]:
     flags = [column for column in columns if column.title and are_flags(column.cells)]
     rows = zip(*(column.cells for column in flags), strict=True)
     marked = [
-        [c.title or "" for c, cell in zip(flags, row, strict=True) if _is_true(cell)]
-        for row in rows
+        [c.title or "" for c, cell in zip(flags, row, strict=True) if is_true(cell)] for row in rows
     ]
     counts = collections.Counter(map(len, marked))
     # Two unrelated flags seldom leave no row with both, or with neither.
@@ -393,82 +389,6 @@ def _repeats(column: Column) -> bool:
 def _are_classes(column: Column, known: Collection[str]) -> bool:
     names, labels = (
         set(map(fold_case, known)),
-        set(map(fold_case, _distinct_labels(column.cells))) - {""},
+        set(map(fold_case, distinct_labels(column.cells))) - {""},
     )
     return all(label in names or re.fullmatch(r"n\d{8}", label) for label in labels)
-
-
-def interpret_cells(cells: Iterable[str], known: Collection[str] = ()) -> dict[str, str]:
-    """Returns the label of each distinct cell, which is "" where it marks a missing value."""
-    found, distinct = {}, set(cells)
-    for cell in distinct:
-        label = re.sub(r"^(-?\d+),0$", r"\1", cell)  # Some locales write a decimal comma.
-        one, with_boxes = _LIST.fullmatch(cell), _WITH_BOXES.fullmatch(cell)
-        label = with_boxes[1] if with_boxes else (one and one["only"]) or label
-        if cell in known or distinct == {"+", "-"}:
-            found[cell] = cell
-        else:
-            found[cell] = "" if _MISSING.fullmatch(label) else label
-    numbers = {label for label in found.values() if _NUMBER.fullmatch(label) and label not in known}
-    if all(float(number).is_integer() for number in numbers):
-        whole = {n: n if n.isdigit() else str(int(float(n))) for n in numbers}
-        found = {cell: whole.get(label, label) for cell, label in found.items()}
-    # Beside 1 alone, -1 is the other class.
-    if "-1" not in known and not set(found.values()) <= {"", "-1", "1", "+1"}:
-        found = {cell: "" if label == "-1" else label for cell, label in found.items()}
-    return found
-
-
-def _distinct_labels(cells: Iterable[str]) -> set[str]:
-    return set(interpret_cells(cells).values())
-
-
-def are_flags(cells: Iterable[str]) -> bool:
-    return {value.lower() for value in _distinct_labels(cells)} <= {"", "0", "1", "true", "false"}
-
-
-@functools.cache
-def _is_true(flag: str) -> bool:
-    return interpret_cells([flag])[flag].lower() in ("1", "true")
-
-
-def parse_labels(cells: Sequence[str], known: Collection[str], path: str, title: str) -> list[str]:
-    """Returns each cell's label, and refuses cells that hold several.
-
-    The `known` names are classes whatever they look like.
-    """
-    meaning = interpret_cells(cells, known)
-    if several := _find_multi_label(set(meaning.values()) - {""}, known, title):
-        setting = name_the_classes(filter(None, meaning.values()))
-        remedy = f" If that is the name of one class, {setting}."
-        raise several_labels_error(path, f"such as {printable(several)}", remedy)
-    return [meaning[cell] for cell in cells]
-
-
-def several_labels_error(path: str, example: str, other_remedy: str = "") -> UsageError:
-    return UsageError(
-        f"{path} cannot be used, as {_SEVERAL_LABELS} ({example}). Set that, or keep one label "
-        f"for each picture.{other_remedy}"
-    )
-
-
-def _find_multi_label(labels: set[str], known: Collection[str], title: str) -> str | None:
-    """Returns a label that is really a list of labels, if there is one.
-
-    Class names hold spaces and commas too, but seldom share their parts.
-    """
-    doubtful = sorted(labels - set(known))
-    if listed := next(filter(_LIST.fullmatch, doubtful), None):
-        return listed
-    is_plural = title.lower().endswith(("tags", "labels", "classes", "categories", "genres"))
-    for separator in ";|,+ ":
-        parts = {label: [part.strip() for part in label.split(separator)] for label in labels}
-        uses = collections.Counter(part for own in parts.values() for part in set(own))
-        combined = len(labels) > len(uses) and len(set(map(len, parts.values()))) > 1
-        is_likely = is_plural or combined or separator in ";|"
-        for label in (label for label in doubtful if len(parts[label]) > 1):
-            alone = [part in labels for part in parts[label]]
-            shared = any(alone) or all(uses[part] > 1 for part in parts[label])
-            if all(alone) or (is_likely and shared) or all(map(str.isdigit, parts[label])):
-                return label
-    return None

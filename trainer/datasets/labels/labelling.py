@@ -11,17 +11,9 @@ from typing import cast
 from trainer.config import Input
 from trainer.datasets import listing
 from trainer.datasets.labels import by_position, class_lists
+from trainer.datasets.labels.cells import interpret_cells, parse_labels, several_labels_error
 from trainer.datasets.labels.classes import are_numbers, class_matcher, fold_case, in_label_order
-from trainer.datasets.labels.columns import (
-    GROUP,
-    ONE_HOT,
-    Column,
-    Table,
-    ignore_hint,
-    interpret_cells,
-    parse_labels,
-    several_labels_error,
-)
+from trainer.datasets.labels.columns import GROUP, ONE_HOT, Column, Table, ignore_hint
 from trainer.datasets.labels.image_names import stem
 from trainer.datasets.labels.label_files import LabelFile
 from trainer.datasets.labels.label_sets import LabelSet, all_members, members, renamed

@@ -11,17 +11,8 @@ import warnings
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from trainer.datasets.labels.columns import (
-    FALSE,
-    GROUP,
-    ONE_HOT,
-    TRUE,
-    Column,
-    Table,
-    are_flags,
-    interpret_cells,
-    is_named,
-)
+from trainer.datasets.labels.cells import FALSE, TRUE, are_flags, interpret_cells
+from trainer.datasets.labels.columns import GROUP, ONE_HOT, Column, Table, is_named
 from trainer.datasets.labels.label_sets import LabelSet
 from trainer.errors import UsageError, abridge, printable
 
